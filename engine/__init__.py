@@ -1,0 +1,50 @@
+"""The engine: flows, the node contract, and the carrier that runs them."""
+
+from headrace.storage import Code, HeadraceError, StatusError
+
+from .carrier import Carrier
+from .codec import empty
+from .errors import GraphError, ItemTimeout, NodeError, ReplayError, StuckError, TooManyErrors, WorkerDied
+from .flow import Flow, SourceNode
+from .letters import DeadLetter, letter_files, read_letter
+from .node import SKIP, Chain, Context, EndOfStream, Job, Join, Many, Node, Reject, To, Transform
+from .options import NodeOptions, Options, check_count
+from .plan import check_contract
+from .stats import NodeStats, Report
+
+__all__ = [
+    "SKIP",
+    "Carrier",
+    "Chain",
+    "Code",
+    "Context",
+    "DeadLetter",
+    "EndOfStream",
+    "Flow",
+    "GraphError",
+    "HeadraceError",
+    "ItemTimeout",
+    "Job",
+    "Join",
+    "Many",
+    "Node",
+    "NodeError",
+    "NodeOptions",
+    "NodeStats",
+    "Options",
+    "Reject",
+    "ReplayError",
+    "Report",
+    "SourceNode",
+    "StatusError",
+    "StuckError",
+    "To",
+    "TooManyErrors",
+    "Transform",
+    "WorkerDied",
+    "check_contract",
+    "check_count",
+    "empty",
+    "letter_files",
+    "read_letter",
+]

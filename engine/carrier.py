@@ -1,0 +1,306 @@
+"""The public face of the engine."""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+import os
+import secrets
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Generic, Self
+
+from .checkpoint import Checkpoint
+from .epoch import Epoch, exception_of
+from .errors import GraphError, HeadraceError, TooManyErrors, WorkerDied
+from .flow import Flow
+from .inline import InlineSession
+from .launch import prepare
+from .ledger import Ledger
+from .letters import DeadLetter
+from .local import LocalSession
+from .messages import Begin, Commit, Drained, Ended, Message
+from .node import Job, Out
+from .options import check_count
+from .pickling import Classes
+from .plan import make_plan
+from .saved import Identity, take_cut
+from .session import Session
+from .stats import NodeStats, Report
+
+log = logging.getLogger("headrace")
+
+Folder = str | os.PathLike[str]
+
+
+class Carrier(Generic[Out]):
+    """Runs flows. Iterate over it or call `run`; each pass is an epoch.
+
+    The interceptors start with the first pass, and stay up until `close` or the end of the `with` block.
+    """
+
+    def __init__(
+        self,
+        *flows: Flow[Out],
+        seed: int | None = None,
+        memory: int | None = None,
+        inline: bool = False,
+        progress: bool = False,
+        checkpoint: Folder | None = None,
+        checkpoint_every: float = 5.0,
+        max_errors: int | None = 100,
+        dead_letters: Folder | None = None,
+    ) -> None:
+        self._given_seed = None if seed is None else check_count("Carrier", "seed", seed, least=0)
+        self._seed = secrets.randbits(63) if self._given_seed is None else self._given_seed
+        if max_errors is not None:
+            check_count("Carrier", "max_errors", max_errors, least=0)
+        self._job = Job(secrets.token_hex(6), checkpointed=checkpoint is not None)
+        self._plan, self._steps = make_plan(flows, self._job, memory, max_errors)
+        if checkpoint is not None and self._plan.open_ends:
+            raise GraphError(
+                f"checkpoint= is for jobs that end in sinks, which {self._open_end_names()} is not; "
+                "to resume a loop over a flow, use state_dict() and load_state_dict()"
+            )
+        self._classes = Classes()
+        self._launch = None if inline else prepare(self._plan, self._steps, self._classes)
+        self._identity = Identity(self._plan, self._steps)
+        self._progress = progress
+        self._checkpoint_folder, self._checkpoint_every = checkpoint, checkpoint_every
+        if dead_letters is None and checkpoint is not None:
+            dead_letters = Path(checkpoint, "dead_letters")
+        self._ledger = Ledger(None if dead_letters is None else Path(dead_letters), self._job, self._classes)
+
+        self._lock = threading.RLock()
+        self._live: _Live | None = None
+        self._entered = self._closed = False
+        self._serials = itertools.count(1)
+        self._epoch: Epoch | None = None
+        self._next_epoch = 0
+        self._next_cut: dict[str, Any] | None = None
+        self._last_stats = {
+            spec.name: NodeStats(spec.options.workers, is_source=not spec.inlets) for spec in self._plan.specs
+        }
+
+    def __enter__(self) -> Self:
+        self._entered = True
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._closed = True
+        self._stop(report=kind is None or kind is GeneratorExit)
+
+    def close(self) -> None:
+        """Close the nodes and end all processes. Raises what a node's `close` raised."""
+        self.__exit__(None)
+
+    def __iter__(self) -> Iterator[Out]:
+        return self._items(borrow=False)
+
+    def borrowed(self) -> Iterator[Out]:
+        """Iterate without copying: arrays are read-only views, each valid until the next item is taken."""
+        return self._items(borrow=True)
+
+    def run(self) -> Report:
+        """Run one epoch to its end. Outside a `with` block the processes end with it."""
+        began = time.monotonic()
+        try:
+            live = self._start()
+            already_finished = live.session is None
+            if not already_finished:
+                self._run_epoch(live)
+        except BaseException:
+            if not self._entered or self._job.checkpointed:
+                self._stop(report=False)
+            raise
+        if not self._entered or self._job.checkpointed:
+            self._stop(report=True)
+        return Report(
+            self.stats(), self.dead_letters, time.monotonic() - began, self._job.resumed, already_finished
+        )
+
+    @property
+    def dead_letters(self) -> tuple[DeadLetter, ...]:
+        return tuple(self._ledger.letters)
+
+    def stats(self) -> dict[str, NodeStats]:
+        """By node name. Any thread may ask, also after the carrier has closed."""
+        if (session := self._live and self._live.session) is not None:
+            with contextlib.suppress(WorkerDied, OSError):  # it is closing
+                self._last_stats = session.stats()
+        return self._last_stats
+
+    def pids(self) -> dict[str, list[int]]:
+        """The live processes of each node. Any thread may ask."""
+        with self._lock:
+            if self._entered and not self._closed and not self._job.checkpointed:
+                self._start()
+        if (session := self._live and self._live.session) is not None:
+            with contextlib.suppress(WorkerDied, OSError):
+                return session.pids()
+        return {spec.name: [] for spec in self._plan.specs}
+
+    def set_epoch(self, epoch: int) -> None:
+        """Number the next pass. Loaded state stays in force if it is of that epoch."""
+        if check_count("set_epoch", "the epoch", epoch, least=0) != self._next_epoch:
+            self._next_epoch, self._next_cut = int(epoch), None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the loop stands, or stood when it was left: a resumed one gets the very next item."""
+        if any(spec.commits for spec in self._plan.specs) or self._job.checkpointed:
+            raise GraphError("a graph with sinks is resumed through checkpoint=, not state_dict()")
+        epoch = self._epoch
+        if epoch is None or epoch.succeeded:
+            return self._identity.state(self._seed, self._next_epoch, self._next_cut)
+        if not epoch.began:
+            return self._identity.state(self._seed, epoch.begin.epoch, epoch.begin.saved)
+        if self._live is None or self._live.session is None:
+            raise HeadraceError("the carrier was closed in mid-epoch; take state_dict() before closing it")
+        cut = take_cut(self._live.session, self._classes, epoch.consumed)
+        return self._identity.state(self._seed, epoch.begin.epoch, cut)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Have the next pass go on from `state`. It holds pickles, so load only what you trust."""
+        self._identity.check(state, self._given_seed, "the state")
+        self._leave_epoch()
+        self._seed, self._next_epoch, self._next_cut = state["seed"], state["epoch"], state["cut"]
+
+    def _items(self, borrow: bool) -> Iterator[Out]:
+        if len(self._plan.open_ends) != 1:
+            raise GraphError(
+                f"only one flow can be iterated, but {self._open_end_names()} have no sink"
+                if self._plan.open_ends
+                else "every flow ends in a sink, so there is nothing to iterate; call run()"
+            )
+        return self._begin(iterated=True).items(borrow, owner=self)
+
+    def _open_end_names(self) -> str:
+        return " and ".join(repr(self._plan.specs[end.stage].name) for end in self._plan.open_ends)
+
+    def _leave_epoch(self) -> None:
+        if (epoch := self._epoch) is not None:
+            epoch.supersede()
+            self._epoch = None
+            if not epoch.left_clean:
+                self._stop(report=False)
+
+    def _begin(self, iterated: bool) -> Epoch:
+        self._leave_epoch()
+        session = self._start().session
+        assert session is not None
+        if self._next_cut is not None and (self._next_cut["caller"] is not None) != iterated:
+            raise GraphError("state that was saved in a loop can only be resumed by a loop, and not by run()")
+        begin = Begin(next(self._serials), self._next_epoch, self._seed, iterated, self._next_cut)
+        self._epoch = Epoch(session, self._classes, begin, self._ledger.notice)
+        self._next_epoch, self._next_cut = begin.epoch + 1, None
+        return self._epoch
+
+    def _run_epoch(self, live: "_Live") -> None:
+        epoch, checkpoint = self._begin(iterated=False), live.checkpoint
+        try:
+            while not epoch.ended:
+                messages = epoch.poll(checkpoint and checkpoint.due - time.monotonic())
+                for message in messages:
+                    if type(message) is Ended:
+                        epoch.end(message)
+                drained = any(type(message) is Drained for message in messages)
+                if (
+                    checkpoint
+                    and epoch.began
+                    and not epoch.ended
+                    and (drained or time.monotonic() >= checkpoint.due)
+                ):
+                    self._save(live, epoch).send(Commit())
+        except (KeyboardInterrupt, SystemExit, TooManyErrors):
+            # After any other error the last checkpoint stays: a new one would keep the item that caused it.
+            if checkpoint and epoch.began:
+                self._save(live, epoch)
+            raise
+        if checkpoint and checkpoint.state:
+            self._job.finished = True
+            letters = {"letters": checkpoint.state["cut"]["letters"]}
+            checkpoint.save(self._identity.state(self._seed, epoch.begin.epoch, letters), time.monotonic())
+
+    def _save(self, live: "_Live", epoch: Epoch) -> Session:
+        assert live.checkpoint is not None and live.session is not None
+        began = time.monotonic()
+        cut = take_cut(live.session, self._classes, None)
+        live.checkpoint.save(self._identity.state(self._seed, epoch.begin.epoch, cut), began)
+        self._ledger.write(cut["letters"])
+        return live.session
+
+    def _start(self) -> "_Live":
+        with self._lock, contextlib.ExitStack() as stack:
+            if self._closed:
+                raise HeadraceError("the carrier is closed")
+            if self._live is None:
+                live = _Live(stack)
+                if self._checkpoint_folder is not None:
+                    live.checkpoint = self._resume(self._checkpoint_folder, stack)
+                if not self._job.finished:
+                    for step in self._steps:
+                        stack.enter_context(step.node.claim(self._job))
+                    if live.checkpoint and not self._job.resumed:
+                        live.checkpoint.save(
+                            self._identity.state(self._seed, self._next_epoch, None), time.monotonic()
+                        )
+                    live.session = session = self._open_session(
+                        [live.checkpoint.fence] if live.checkpoint else []
+                    )
+                    stack.callback(lambda: live.last_messages.extend(session.close()))
+                    if self._progress:
+                        from .progress import Progress  # the terminal library is slow to load
+
+                        stack.enter_context(Progress(session.stats))
+                live.resources = stack.pop_all()
+                live.release = weakref.finalize(self, live.resources.close)
+                self._live = live
+            return self._live
+
+    def _resume(self, folder: Folder, stack: contextlib.ExitStack) -> Checkpoint:
+        checkpoint = Checkpoint(folder, self._checkpoint_every, self._identity, self._job, self._given_seed)
+        stack.callback(checkpoint.close)
+        if (state := checkpoint.state) is not None:
+            self._seed, self._next_epoch, self._next_cut = state["seed"], state["epoch"], state["cut"]
+            if self._job.finished:
+                log.warning("the job in %s has already finished; nothing to do", folder)
+            self._ledger.recall(state["cut"]["letters"] if state["cut"] else [], write=not self._job.finished)
+        return checkpoint
+
+    def _open_session(self, fences: list[int]) -> Session:
+        if self._launch is None:
+            return InlineSession(self._plan, self._steps, self._classes, self._next_epoch, self._seed)
+        return LocalSession(self._launch, self._steps, self._classes, self._next_epoch, self._seed, fences)
+
+    def _stop(self, report: bool) -> None:
+        with self._lock:
+            if (live := self._live) is None:
+                return
+            try:
+                self.stats()
+            finally:
+                self._live = None
+                if self._epoch is not None:
+                    self._epoch.supersede()
+                live.release()
+        error = None
+        for message in live.last_messages:
+            self._ledger.notice(message)
+            error = message.error if type(message) is Ended else error
+        reported = self._epoch is not None and self._epoch.ended and not self._epoch.succeeded
+        if error is not None and report and not reported:
+            raise exception_of(error, self._classes)
+
+
+@dataclasses.dataclass
+class _Live:
+    """What a carrier holds while its processes are up."""
+
+    resources: contextlib.ExitStack
+    checkpoint: Checkpoint | None = None
+    session: Session | None = None
+    last_messages: list[Message] = dataclasses.field(default_factory=list)
+    release: Any = None

@@ -1,0 +1,164 @@
+"""What the router and the interceptors say to each other.
+
+An interceptor carries out its `Order`s one after another, and answers each with any number of `Published`, of
+which the last has an outcome. So messages need no ids: an answer belongs to the oldest order without one.
+"""
+
+from typing import Any, NamedTuple
+
+from .failure import Failure
+from .runs import Indices, Selection
+
+BEGIN, WORK, FINISH, SNAPSHOT, COMMIT = range(5)
+"""The kinds of order."""
+RUNNING, DONE, STOPPED, FAILED = range(4)
+"""The outcomes of an order."""
+DEAD_LETTER = 255
+"""The port of an output that stands for a dead letter."""
+
+
+class Seat(NamedTuple):
+    """What a new interceptor is to be."""
+
+    stage: int
+    replica: int
+    gauge: int
+    region: int
+    epoch: int
+    seed: int
+
+
+class Mark(NamedTuple):
+    """How far the outputs of an order have come."""
+
+    done: int = 0
+    """Inputs whose outputs are all published."""
+    extra: int = 0
+    """Outputs published beyond those."""
+    total: int | None = 0
+    """All outputs published, or None if that is not known."""
+
+
+class Start(NamedTuple):
+    """The details of a BEGIN order."""
+
+    epoch: int
+    seed: int
+    ports: frozenset[int]
+    """The ports that somebody reads."""
+
+
+class Order(NamedTuple):
+    kind: int
+    columns: tuple[Selection, ...] = ()
+    """The input items, with a column for each zipped input; or, to BEGIN and COMMIT, the snapshots."""
+    positions: tuple[int, int] | Indices = (0, 0)
+    groups: bytes | None = None
+    replay: Mark | None = None
+    """Set if the order was given before: outputs up to here must not be published again."""
+    condemned: dict[int, Exception] | None = None
+    """Positions of items that must fail without being run, because they kill the interceptor."""
+    start: Start | None = None
+
+
+class Credit(NamedTuple):
+    """Limits on all that the interceptor will have published since it started. Old ones stay safe."""
+
+    freed: list[int]
+    frames: int
+    bytes: int
+    items: dict[int, int] | None
+    """By port, where a reader has set `buffer`."""
+
+
+def credit_cost(frame_bytes: int) -> int:
+    """Even the smallest frame costs something, which bounds their number."""
+    return max(frame_bytes, 256)
+
+
+class Cancel(NamedTuple):
+    """Abandon all orders given so far."""
+
+
+class Close(NamedTuple):
+    """Close the node and exit."""
+
+
+class Published(NamedTuple):
+    outcome: int
+    done: int = 0
+    extra: int = 0
+    frame: tuple[int, int, int, int] | None = None
+    """Offset, length, size with all its blocks, and number of items."""
+    ports: bytes | None = None
+    groups: tuple[bytes, ...] = ()
+    origins: Indices | None = None
+    """From a keyed node: for each output, the index of its input in the order."""
+    letters: dict[int, dict[str, Any]] | None = None
+    failure: Failure | None = None
+    busy_s: float = 0.0
+    private_bytes: int = 0
+
+
+class Blocked(NamedTuple):
+    """The interceptor holds an item that its credit does not cover."""
+
+    port: int
+    size: int
+    credits: int
+    """How many `Credit`s it has had. If another is on its way, this message is out of date."""
+
+
+class Broken(NamedTuple):
+    """The node could not be loaded, opened or closed."""
+
+    failure: Failure
+
+
+class Begin(NamedTuple):
+    """From the caller: abandon any epoch under way and start this one."""
+
+    serial: int
+    epoch: int
+    seed: int
+    iterated: bool
+    saved: dict[str, Any] | None
+
+
+class Pause(NamedTuple):
+    """From the caller: its loop was left, so start no more work."""
+
+
+class Commit(NamedTuple):
+    """From the caller: the last cut is on disk."""
+
+
+class Began(NamedTuple):
+    """To the caller: what follows belongs to the epoch that `Begin` asked for under this number."""
+
+    serial: int
+
+
+class Lettered(NamedTuple):
+    """To the caller: an item was skipped."""
+
+    fields: dict[str, Any]
+
+
+class Restarted(NamedTuple):
+    """To the caller: a line for the log."""
+
+    text: str
+
+
+class Drained(NamedTuple):
+    """To the caller: every node has ended, and the sinks wait for a last checkpoint."""
+
+
+class Ended(NamedTuple):
+    error: Failure | Exception | None
+
+
+KINDS: tuple[type[tuple[Any, ...]], ...] = (Order, Credit, Cancel, Close, Published, Blocked, Broken)
+KINDS += (Begin, Pause, Commit, Began, Lettered, Restarted, Drained, Ended)
+Message = tuple[Any, ...]

@@ -1,0 +1,215 @@
+"""The contract between the engine and a node kind.
+
+The object that the user builds is only a description. Each interceptor works on a copy, and calls it in this
+order: `open`, then for each epoch `restore`, `process` for each item, and `finish`; at last `close`.
+`snapshot` and `commit` come between two calls of `process`, never inside one.
+
+Nothing is promised after a crash: `close` is not called, and a new copy is opened, restored from the last
+snapshot, and given the same items again.
+"""
+
+import contextlib
+import copy
+import dataclasses
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, Self, TypeVar, Unpack
+
+import numpy as np
+
+from .options import NodeOptions, Options
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+Next = TypeVar("Next")
+
+SKIP: Any = object()
+"""What a `Transform` returns to emit nothing."""
+
+
+class EndOfStream(Exception):
+    """Raised by `process` to take no more input. This is how a source ends. `finish` still runs."""
+
+
+@dataclass(slots=True)
+class To:
+    """An output for the named port."""
+
+    port: str
+    item: Any
+
+
+@dataclass(slots=True)
+class Many:
+    """Several small outputs at once, which spares the engine a look at each.
+
+    The items must share nothing mutable with each other, and the node must never touch them again.
+    """
+
+    items: Sequence[Any]
+
+
+@dataclass(slots=True)
+class Reject:
+    """An output that stands for a bad part of the input, such as one row of a block. It follows `on_error`."""
+
+    item: Any
+    error: Exception
+
+
+@dataclass(frozen=True)
+class Join:
+    """How a node takes items from several inputs.
+
+    `all` takes one from each, as a tuple; if `strict`, inputs of unequal length are an error. `any` takes
+    whatever comes first. `draw` picks the input by `weights` and the seed; if `strict`, it ends as soon as it
+    picks an input that has ended.
+    """
+
+    rule: Literal["all", "any", "draw"]
+    strict: bool = False
+    weights: tuple[float, ...] = ()
+
+
+@dataclass
+class Job:
+    """One piece of work, which may take several runs of a program when it has a checkpoint."""
+
+    id: str
+    checkpointed: bool = False
+    resumed: bool = False
+    finished: bool = False
+
+
+@dataclass
+class Context:
+    """Where a copy of a node runs. `epoch`, `seed` and `position` are current whenever they are read."""
+
+    name: str
+    replica: int
+    workers: int
+    job: Job
+    epoch: int = 0
+    seed: int = 0
+    locate: Callable[[], int] = field(default=lambda: 0, repr=False)
+
+    @property
+    def position(self) -> int:
+        """The index, within this epoch's input, of the item that `process` is working on."""
+        return self.locate()
+
+    def rng(self, *path: int) -> "np.random.Generator":
+        """A generator fixed by the seed, the epoch, the node's name and `path` (such as `ctx.position`)."""
+        spawn_key = (self.epoch, zlib.crc32(self.name.encode()), *path)
+        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=spawn_key))
+
+
+class Node(Generic[In, Out]):
+    """A step of a graph. A kind sets `stateless = True`, or defines `snapshot` and `restore`."""
+
+    stateless: bool = False
+    outputs: tuple[str, ...] = ("out",)
+    """The output ports; a bare output goes to the first. A sink has none."""
+    input_limit: int | None = None
+    """The node takes no more items than this in an epoch."""
+    input_join: Join | None = None
+    single_worker: bool = False
+    """The results would depend on the number of workers, so `workers` and `key` are refused."""
+    survives_errors: bool = False
+    """A failed `process` leaves the state sound, so `on_error`, `retries` and `timeout` are allowed."""
+    draws_random: bool = True
+    """`process` may use the global generators, so the engine spends time on making them repeat."""
+    runs_in_caller: Literal["never", "if unpicklable", "always"] = "never"
+    node_options: Options = Options()
+
+    def __init__(self, **options: Unpack[NodeOptions]) -> None:
+        self.node_options = Options(**options)
+
+    def with_options(self, **options: Unpack[NodeOptions]) -> Self:
+        """A copy with some options changed, for kinds whose constructor does not pass them on."""
+        changed = copy.copy(self)
+        changed.node_options = dataclasses.replace(self.node_options, **options)
+        return changed
+
+    def __or__(self, other: "Node[Out, Next] | Chain[Out, Next]") -> "Chain[In, Next]":
+        return Chain[In, Out]((self,)) | other
+
+    def default_name(self) -> str:
+        return type(self).__name__
+
+    def settings(self) -> Mapping[str, object]:
+        """Plain values that must be the same for saved state to be resumed. Called in the caller."""
+        return {}
+
+    def claim(self, job: Job) -> contextlib.AbstractContextManager[object]:
+        """Held by the caller from before any process starts until all are gone, say to lock a folder."""
+        return contextlib.nullcontext()
+
+    def open(self, ctx: Context) -> None:
+        """Acquire resources."""
+
+    def process(self, item: In) -> Iterable[Out] | None:
+        """Yield the outputs for one item."""
+        raise NotImplementedError
+
+    def process_frame(self, items: Sequence[In]) -> Iterable[Out] | None:
+        """Optionally do for many items at once exactly what `process` does for each.
+
+        The engine chooses between the two, and cuts frames as it likes.
+        """
+        raise NotImplementedError
+
+    def finish(self) -> Iterable[Out] | None:
+        """Yield what is left at the end of the input. Not called after an error or a `break`."""
+        return None
+
+    def snapshot(self) -> Any:
+        """The state, as a picklable value. It is pickled at once, so it need not be a copy."""
+        raise NotImplementedError
+
+    def restore(self, state: Any) -> None:
+        raise NotImplementedError
+
+    def commit(self, state: Any) -> None:
+        """The job will never go back before this snapshot: publish what it covers. May be repeated."""
+
+    def close(self) -> None:
+        """Release resources."""
+
+
+class Transform(Node[In, Out]):
+    """A node with at most one output for each input, which the engine runs faster than a generator."""
+
+    def apply(self, item: In) -> Out:
+        """The output for one item, or `SKIP`."""
+        raise NotImplementedError
+
+    def process(self, item: In) -> Iterable[Out]:
+        output = self.apply(item)
+        return () if output is SKIP else (output,)
+
+
+@dataclass(frozen=True)
+class Chain(Generic[In, Out]):
+    """Steps joined with `|` that have no source yet."""
+
+    nodes: tuple[Node[Any, Any], ...]
+
+    def __or__(self, other: "Node[Out, Next] | Chain[Out, Next]") -> "Chain[In, Next]":
+        return Chain(self.nodes + steps_of(other))
+
+
+def steps_of(piece: Node[Any, Any] | Chain[Any, Any]) -> tuple[Node[Any, Any], ...]:
+    if isinstance(piece, Chain):
+        return piece.nodes
+    if isinstance(piece, Node):
+        return (piece,)
+    raise TypeError(
+        f"expected a node, such as Map(fn), but got {piece!r}; to join flows use Zip, Merge or Mix"
+    )
+
+
+def defines(node: Node[Any, Any], method: str) -> bool:
+    """Whether the node's kind overrides one of the optional methods."""
+    return getattr(type(node), method) is not getattr(Node, method)

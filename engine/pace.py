@@ -1,0 +1,70 @@
+"""What the router has measured of a node, and the sizes that follow from it."""
+
+from .tasks import Part
+
+_TASK_S = 0.010
+"""Long enough that the round trip through the router costs about one percent."""
+_TASK_BYTES = 2 << 20
+"""Small enough that a frame is still in the CPU's cache when it is read."""
+_MOST_ITEMS = 8192
+_GROWTH = 4
+
+_SNAPSHOT_FLOOR_BYTES = 4 << 20
+_SNAPSHOT_CEILING_BYTES = 64 << 20
+_REPLAY_S = 0.25
+_MOST_KEPT_TASKS = 2048
+_WORK_PER_SNAPSHOT = 20
+
+
+class Pace:
+    def __init__(self, window_bytes: int) -> None:
+        self._task_bytes = min(_TASK_BYTES, window_bytes // 4)
+        self.size = 1
+        """How many inputs to put into the next task."""
+        self.item_s: float | None = None
+        self._item_bytes = 0.0
+        self._snapshot_bytes = 0
+        self._snapshot_s = 0.0
+        self.forget_work()
+
+    @property
+    def depth(self) -> int:
+        """How many orders a replica may hold. A second hides the round trip, but may wait behind a slow one."""
+        return 2 if self.item_s is not None and self.item_s < 2 * _TASK_S else 1
+
+    def limit(self, input_item_bytes: float, queued: int, workers: int) -> int:
+        """The size for a task, given what is waiting: worthwhile work is spread over all workers."""
+        size = min(self.size, int(self._task_bytes / input_item_bytes))
+        if workers > 1 and self.item_s:
+            size = min(size, max(-(queued // -workers), int(_TASK_S / 4 / self.item_s)))
+        return max(1, size)
+
+    def worked(self, part: Part, busy_s: float, output_bytes: int) -> None:
+        item_s, item_bytes = max(busy_s, 1e-7) / part.size, output_bytes / part.size
+        # A small task says little, and most of its time is overhead.
+        weight = 1.0 if self.item_s is None else min(1.0, max(part.size / self.size, busy_s / _TASK_S)) / 2
+        self.item_s = item_s * weight + (self.item_s or 0.0) * (1 - weight)
+        self._item_bytes = max(item_bytes, item_bytes * weight + self._item_bytes * (1 - weight))
+        fitting = min(_TASK_S / self.item_s, self._task_bytes / (self._item_bytes + 1), _MOST_ITEMS)
+        self.size = max(1, min(int(fitting), max(self.size, part.size * _GROWTH)))
+        self._kept_s += busy_s
+        self._kept_tasks += 1
+        self._kept_bytes += sum([column.item_bytes for column in part.columns]) * part.size
+
+    def snapshot_taken(self, size: int, busy_s: float) -> None:
+        self._snapshot_bytes, self._snapshot_s = size, busy_s
+
+    def forget_work(self) -> None:
+        self._kept_s = self._kept_bytes = 0.0
+        self._kept_tasks = 0
+
+    @property
+    def wants_snapshot(self) -> bool:
+        """Whether the input kept for a replay, or the time that it would take, outweighs a snapshot."""
+        if self._kept_bytes > max(self._snapshot_bytes, _SNAPSHOT_CEILING_BYTES):
+            return True
+        return self._kept_s > _WORK_PER_SNAPSHOT * self._snapshot_s and (
+            self._kept_bytes > max(self._snapshot_bytes, _SNAPSHOT_FLOOR_BYTES)
+            or self._kept_s > _REPLAY_S
+            or self._kept_tasks > _MOST_KEPT_TASKS
+        )

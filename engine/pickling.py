@@ -1,0 +1,167 @@
+"""Pickling that keeps the identity of classes which other processes cannot import.
+
+A class from `__main__`, a notebook or a function body travels by value once, with the job. Items and snapshots
+refer to it by name, which is faster, and lets a resumed job use the class as it is defined now.
+
+Saved state names `named_class`, so that function must keep its place and meaning.
+"""
+
+import io
+import pickle
+import secrets
+import sys
+import threading
+import types
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+_MOST_CLASSES = 4096
+_loading = threading.local()
+
+Reduction = Any
+"""What `reducer_override` returns."""
+
+
+def named_class(name: str, shipment: bytes | None) -> type:
+    classes: Classes = _loading.classes
+    return classes.find(name, shipment)
+
+
+class _Shipper(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles by value, and lists the classes that it met."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=5)
+        self.met: list[type] = []
+
+    def reducer_override(self, obj: object) -> Reduction:
+        reduction = super().reducer_override(obj)
+        if reduction is not NotImplemented and isinstance(obj, type) and obj.__module__ != "builtins":
+            self.met.append(obj)
+        return reduction
+
+
+class Classes:
+    """One process's table of a job's classes that travel by value."""
+
+    def __init__(self, shipments: dict[str, bytes] | None = None) -> None:
+        self.shipments = shipments or {}
+        """The classes that every process of the job can load."""
+        self._by_name: dict[str, type] = {}
+        self._names: dict[type, str] = {}
+        self._reductions: dict[type, Reduction] = {}
+
+    def ship(self, value: object) -> bytes:
+        """Pickle a value with the code that it needs, for `receive`."""
+        file = io.BytesIO()
+        shipper = _Shipper(file)
+        shipper.dump(value)
+        shipper.dump({self._name(cls): cls for cls in shipper.met})
+        return file.getvalue()
+
+    def receive(self, shipment: bytes) -> Any:
+        unpickler = pickle.Unpickler(io.BytesIO(shipment))
+        value = unpickler.load()
+        for name, cls in unpickler.load().items():
+            self._learn(name, cls)
+        return value
+
+    def seal(self) -> dict[str, bytes]:
+        """Make a shipment of each class met so far. One that is met later goes along with its instances."""
+        while missing := self._by_name.keys() - self.shipments.keys():
+            for name in missing:
+                self.shipments[name] = self.ship(self._by_name[name])
+        return self.shipments
+
+    def find(self, name: str, shipment: bytes | None) -> type:
+        if name not in self._by_name:
+            shipment = self.shipments.get(name, shipment)
+            if isinstance(cls := _in_main(name), type):
+                self._learn(name, cls)
+            elif shipment is None:
+                raise pickle.UnpicklingError(f"the saved state needs a class {name!r}, which the job lacks")
+            else:
+                self._learn(name, self.receive(shipment))
+        return self._by_name[name]
+
+    def reduce(self, cls: type, by_value: Callable[[type], Reduction]) -> Reduction:
+        reduction = self._reductions.get(cls)
+        if reduction is None:
+            reduction = by_value(cls)
+            if len(self._reductions) >= _MOST_CLASSES:  # a step makes a class for each item
+                return reduction
+            if reduction is not NotImplemented and cls.__module__ != "builtins":
+                name = self._name(cls, unique=True)
+                reduction = named_class, (name, None if name in self.shipments else self.ship(cls))
+            self._reductions[cls] = reduction
+        return reduction
+
+    def dumps(self, value: object) -> bytes:
+        return Pickler(self).dumps(value)
+
+    def loads(self, data: bytes | memoryview, buffers: Any = None) -> Any:
+        _loading.classes = self
+        return pickle.loads(data, buffers=buffers)
+
+    def _name(self, cls: type, unique: bool = False) -> str:
+        if cls not in self._names:
+            name = cls.__qualname__
+            if unique and _in_main(name) is not cls:  # other processes name classes too
+                name += "@" + secrets.token_hex(8)
+            while name in self._by_name:
+                name += "'"
+            self._learn(name, cls)
+        return self._names[cls]
+
+    def _learn(self, name: str, cls: type) -> None:
+        self._by_name.setdefault(name, cls)
+        self._names.setdefault(cls, name)
+
+
+def _in_main(name: str) -> object:
+    found = getattr(sys.modules["__main__"], name, None)
+    return found if getattr(found, "__module__", None) == "__main__" else None
+
+
+def is_plain_array(value: object) -> bool:
+    """Whether the value is an array that is wholly described by its dtype, shape and bytes."""
+    return type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject  # type: ignore[attr-defined]
+
+
+def describe_array(array: np.ndarray[Any, Any]) -> tuple[tuple[int, ...], Any, Any]:
+    """Shape, dtype and order. Common dtypes become strings, which pickle several times faster."""
+    dtype = array.dtype
+    return array.shape, dtype.str if dtype.isbuiltin == 1 else dtype, "F" if array.flags.fnc else "C"
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles items and state. Arrays load writable and with their own byte order."""
+
+    def __init__(self, classes: Classes, **options: Any) -> None:
+        self._classes = classes
+        self._chunks: list[bytes] = []
+        super().__init__(types.SimpleNamespace(write=self._chunks.append), protocol=5, **options)
+
+    def dumps(self, value: object) -> bytes:
+        try:
+            pickle.Pickler.dump(self, value)
+            return b"".join(self._chunks)
+        finally:
+            self._chunks.clear()
+            self.clear_memo()
+
+    def array_buffer(self, array: np.ndarray[Any, Any], order: Any) -> object:
+        return bytearray(array.tobytes(order))
+
+    def reducer_override(self, obj: Any) -> Reduction:
+        if isinstance(obj, type):
+            return self._classes.reduce(obj, super().reducer_override)
+        if type(obj) is types.FunctionType:
+            return NotImplemented if obj is named_class else super().reducer_override(obj)
+        if is_plain_array(obj) and obj.nbytes:
+            shape, dtype, order = describe_array(obj)
+            return np.ndarray, (shape, dtype, self.array_buffer(obj, order), 0, None, order)
+        return NotImplemented

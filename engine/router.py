@@ -1,0 +1,335 @@
+"""The carrier's decisions: which replica works on what, what is kept, and when an epoch is over.
+
+The router forwards descriptors and never touches a payload. It has no clock and does no I/O: a driver feeds it
+messages and exits, calls `settle`, and delivers the mail.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from . import cuts
+from .arena import Arena
+from .edge import Edge, Error
+from .errors import StuckError, TooManyErrors
+from .intake import make_intake
+from .messages import (
+    COMMIT,
+    SNAPSHOT,
+    WORK,
+    Began,
+    Begin,
+    Blocked,
+    Broken,
+    Commit,
+    Drained,
+    Ended,
+    Lettered,
+    Message,
+    Pause,
+    Published,
+    Seat,
+    Start,
+)
+from .pace import Pace
+from .plan import Plan, Spec
+from .replica import Replica
+from .runs import Region, Run
+from .stage import CANCELLED, ENDED, Counts, Stage
+from .stats import NodeStats
+
+_CALLER_DEPTH = 3
+
+
+class Router:
+    def __init__(self, plan: Plan, arena: Arena, epoch: int, seed: int) -> None:
+        self.plan = plan
+        self.checkpointed = plan.job.checkpointed
+        self.paused = False
+        self._arena = arena
+        self._dirty: dict[int, None] = {}
+        self.wake: Callable[[int], None] = self._dirty.setdefault  # type: ignore[assignment]
+        self.mailed: dict[Replica, None] = {}
+        """The replicas with mail to deliver."""
+
+        self._unused_regions: list[int] = []
+        self._new_regions = itertools.count(1)
+        gauges = itertools.count()
+        self._specs = (*plan.specs, Spec("the caller", is_end=True, depth=_CALLER_DEPTH))
+        self.replicas = [
+            [
+                Replica(stage, n, next(gauges), plan.window_bytes, self.wake)
+                for n in range(spec.options.workers)
+            ]
+            for stage, spec in enumerate(self._specs)
+        ]
+        self.caller = self.replicas[-1][0]
+        self.caller.region = self._region()
+        self._paces = [Pace(plan.window_bytes) for _ in self._specs]
+        self.counts = [Counts() for _ in self._specs]
+
+        self.stages: list[Stage] = []
+        self._ends: list[Stage] = []
+        self._begin = Begin(0, epoch, seed, False, None)
+        self._letters: list[dict[str, Any]] = []
+        self._uncommitted: list[list[Run]] = []
+        self.broken: Error | None = None
+        self.running = False
+        self._drained = self._cut_is_final = self._committed = False
+
+    def interceptors(self) -> list[Replica]:
+        return [replica for replicas in self.replicas[:-1] for replica in replicas]
+
+    def started(self, replica: Replica) -> Seat:
+        """A new interceptor takes the replica's place."""
+        replica.region = self._region()
+        if self.running:
+            self.stages[replica.stage].seat(replica)
+            self.wake(replica.stage)
+        epoch, seed = self._begin.epoch, self._begin.seed
+        return Seat(replica.stage, replica.index, replica.gauge, replica.region.number, epoch, seed)
+
+    def exited(self, replica: Replica) -> None:
+        """The replica's interceptor is gone for certain, and all that it said has been received."""
+        replica.vacate()
+        replica.orders.clear()
+
+    def condemn(self, replica: Replica, position: int, error: Exception) -> None:
+        """Before `exited`: have the next interceptor fail the item in hand without running it."""
+        part = replica.orders[0]
+        part.condemned = {**(part.condemned or {}), position: error}
+        part.mark = part.mark._replace(total=None)
+
+    def item_in_hand(self, replica: Replica, position: int) -> bool:
+        part = replica.orders[0] if replica.orders else None
+        if part is None or part.kind != WORK or part.stale or position in (part.condemned or ()):
+            return False
+        return part.covers(position)
+
+    def receive(self, replica: Replica, message: Message) -> None:
+        if type(message) is Published:
+            self._published(replica, message)
+        elif type(message) is Blocked:
+            if message.credits == replica.credits and not replica.orders[0].stale:
+                replica.blocked = message
+                self.wake(replica.stage)
+        elif type(message) is Broken:
+            self.break_down(message.failure)
+        elif type(message) is Begin:
+            self._begin_epoch(message)
+        elif type(message) is Pause:
+            self.paused = True
+        elif type(message) is Commit:
+            self._commit()
+
+    def abandon(self) -> None:
+        """Drop the epoch under way."""
+        self.running = False
+        for stage in self.stages:
+            stage.cancel()
+        self.caller.orders.clear()
+
+    def break_down(self, error: Error) -> None:
+        """No epoch can run any more."""
+        self.broken = self.broken or error
+        if self.running:
+            self._end(error)
+
+    def settle(self) -> None:
+        """Do all that the messages so far make possible."""
+        dirty = self._dirty
+        while dirty:
+            stage, _ = dirty.popitem()
+            if stage < len(self.stages):
+                self.stages[stage].advance()
+        if self.running:
+            self._review()
+
+    def post(self, replica: Replica, message: Message) -> None:
+        replica.mail.append(message)
+        self.mailed[replica] = None
+
+    def letter(self, fields: dict[str, Any]) -> Error | None:
+        self._letters.append(fields)
+        self.post(self.caller, Lettered(fields))
+        most = self.plan.max_errors
+        if most is None or len(self._letters) <= most:
+            return None
+        error = TooManyErrors(
+            f"more than max_errors={most} items were skipped; the last was item {fields['position']} of "
+            f"node {fields['node']!r}, with {fields['error']}"
+        )
+        error.add_note(fields["traceback"])
+        return error
+
+    def request_snapshots(self) -> None:
+        """Make the next cut small and recent."""
+        if self.running:
+            for stage in self.stages:
+                stage.request_snapshot()
+
+    @property
+    def snapshots_pending(self) -> bool:
+        return self.running and any(
+            stage.snapshotting and stage.error is None and not any(r.blocked for r in stage.replicas)
+            for stage in self.stages
+        )
+
+    def cut(self, consumed: int | None) -> tuple[dict[str, Any], list[Run]]:
+        """The state of the epoch at this instant, and the runs to hold on to while the caller copies them."""
+        held: list[Run] = []
+        nodes = {
+            stage.spec.name: cuts.save(stage, held, None) for stage in self.stages[: len(self.plan.specs)]
+        }
+        caller = cuts.save(self.stages[-1], held, consumed) if self._begin.iterated else None
+        self._uncommitted = [stage.base for stage in self.stages]
+        self._cut_is_final = self._drained
+        return {"nodes": nodes, "caller": caller, "letters": list(self._letters)}, held
+
+    def stats(self) -> dict[str, NodeStats]:
+        stats = {}
+        for number, spec in enumerate(self.plan.specs):
+            replicas = self.replicas[number]
+            unread = sum(replica.unread_bytes for replica in replicas)
+            live = sum(replica.region.live_bytes for replica in replicas if replica.region)
+            stats[spec.name] = NodeStats(
+                workers=len(replicas),
+                is_source=not spec.inlets,
+                total=None if spec.inlets else spec.limit,
+                queued=sum(edge.queued for edge in self.stages[number].intake.edges) if self.stages else 0,
+                unread_bytes=unread,
+                kept_bytes=max(0, live - unread),
+                **dataclasses.asdict(self.counts[number]),
+            )
+        return stats
+
+    def _region(self) -> Region:
+        unused, discard = self._unused_regions, self._arena.discard
+
+        def give_up(number: int) -> None:
+            discard(number)
+            unused.append(number)
+
+        return Region(unused.pop() if unused else next(self._new_regions), give_up)
+
+    def _published(self, replica: Replica, message: Published) -> None:
+        part = replica.orders[0]
+        run = None
+        if message.frame is not None:
+            run = replica.accept(message.frame, message.groups, leased=part.kind != SNAPSHOT)
+            if part.kind != SNAPSHOT:
+                replica.items_by_port.update(message.ports or {0: len(run)})
+        if message.outcome:
+            replica.orders.popleft()
+        if not part.stale:
+            self.stages[replica.stage].receive(replica, part, message, run)
+        self.wake(replica.stage)
+
+    def _begin_epoch(self, begin: Begin) -> None:
+        self.abandon()
+        self._begin, self._uncommitted = begin._replace(saved=None), []
+        self.running, self.paused, self._drained, self._committed = True, False, False, False
+        self._cut_is_final = False
+        self._letters = list(begin.saved["letters"]) if begin.saved else []
+        self.post(self.caller, Began(begin.serial))
+        if self.broken is not None:
+            self._end(self.broken)
+            return
+        self.stages = self._make_stages(begin)
+        self._ends = [stage for stage in self.stages if stage.spec.is_end]
+        if begin.saved:
+            region = self._region()
+            for stage in self.stages:
+                saved = (
+                    begin.saved["nodes"].get(stage.spec.name)
+                    if stage.replicas[0] is not self.caller
+                    else None
+                )
+                cuts.load(stage, saved or begin.saved["caller"], region, self._arena)
+        for number, stage in enumerate(self.stages):
+            for replica in stage.replicas:
+                stage.seat(replica)
+            self.wake(number)
+
+    def _make_stages(self, begin: Begin) -> list[Stage]:
+        specs = list(self.plan.specs)
+        if begin.iterated:
+            specs.append(dataclasses.replace(self._specs[-1], inlets=self.plan.open_ends))
+        else:
+            for end in self.plan.open_ends:
+                specs[end.stage] = dataclasses.replace(specs[end.stage], is_end=True)
+        edges = [
+            [
+                Edge(
+                    inlet,
+                    n,
+                    f"{specs[inlet.stage].name!r} -> {spec.name!r}",
+                    spec.options.buffer,
+                    len(replicas),
+                )
+                for inlet in spec.inlets
+            ]
+            for n, (spec, replicas) in enumerate(zip(specs, self.replicas, strict=False))
+        ]
+        stages = []
+        for n, spec in enumerate(specs):
+            outlets = [edge for inputs in edges for edge in inputs if edge.writer == n]
+            intake = make_intake(spec, edges[n], (begin.seed, begin.epoch))
+            start = Start(begin.epoch, begin.seed, frozenset(edge.port for edge in outlets))
+            stages.append(
+                Stage(spec, self.replicas[n], intake, outlets, self._paces[n], self.counts[n], start, self)
+            )
+        return stages
+
+    def _commit(self) -> None:
+        if self.running:
+            for stage, snapshot in zip(self.stages, self._uncommitted, strict=False):
+                stage.commit(snapshot)
+            self._committed = self._cut_is_final
+
+    def _review(self) -> None:
+        for stage in self._ends:
+            if stage.error is not None:
+                self._end(stage.error)
+                return
+        if all([stage.phase == ENDED for stage in self._ends]):
+            self._wind_up()
+        elif not self.paused and not any(
+            replica.region is None or replica.closing or (replica.orders and replica.blocked is None)
+            for replicas in reversed(self.replicas)
+            for replica in replicas
+        ):
+            self._end(next((stage.error for stage in self.stages if stage.error), None) or self._stuck())
+
+    def _wind_up(self) -> None:
+        """All items are through. Have the sinks commit, after a last checkpoint if the job takes them."""
+        if not self._drained:
+            self._drained = True
+            if self.checkpointed:
+                self.post(self.caller, Drained())
+            else:
+                self._uncommitted, self._cut_is_final = [stage.base for stage in self.stages], True
+                self._commit()
+        committing = [stage for stage in self.stages if stage.spec.commits and stage.phase != CANCELLED]
+        if error := next((stage.error for stage in committing if stage.error), None):
+            self._end(error)
+        elif self._committed and all(
+            replica.region and not replica.closing and not any(part.kind == COMMIT for part in replica.orders)
+            for stage in committing
+            for replica in stage.replicas
+        ):
+            self._end(None)
+
+    def _end(self, error: Error | None) -> None:
+        self.running, self.paused = False, True
+        self.post(self.caller, Ended(error))
+
+    def _stuck(self) -> StuckError:
+        edges = [e for stage in self.stages for e in stage.intake.edges if not e.cancelled and not e.drained]
+        full = ", ".join(f"{edge.label} holds {edge.queued} items" for edge in edges if edge.queued)
+        empty = ", ".join(edge.label for edge in edges if not edge.queued)
+        return StuckError(
+            f"the graph cannot progress: {full}, while nothing comes on {empty}. Branches that meet again must "
+            "yield equally many items, and `buffer` and `memory` must cover how far one runs ahead"
+        )

@@ -1,0 +1,27 @@
+"""What the caller needs of a running graph, wherever it runs."""
+
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from .arena import Arena
+from .messages import Message
+from .stats import NodeStats
+
+
+class Session(Protocol):
+    arena: Arena
+
+    def send(self, message: Message) -> None: ...
+
+    def receive(self, timeout_s: float | None) -> list[Message]:
+        """The router's next messages to the caller. There may be none, even before the time is up."""
+
+    def stats(self) -> dict[str, NodeStats]: ...
+
+    def pids(self) -> dict[str, list[int]]: ...
+
+    def cut(self, consumed: int | None) -> AbstractContextManager[dict[str, Any]]:
+        """A cut, whose runs can be read while the context lasts."""
+
+    def close(self) -> list[Message]:
+        """Stop everything, and return the last messages. The last `Ended` has any error of a node's set-up."""

@@ -1,0 +1,450 @@
+"""One node during one epoch, as the router runs it. No clock and no I/O: messages in, mail out.
+
+What makes recovery right: a task stays here, with the frames of its input, until its effect is safe. For a
+stateless node that is when its outputs are published; for a stateful one, at the next snapshot. Outputs and the
+mark that says how far they have come arrive in one message, so a new interceptor is told exactly what to skip.
+"""
+
+import collections
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from .edge import Edge, Error
+from .intake import End, Intake
+from .keys import KEY_GROUPS
+from .messages import (
+    BEGIN,
+    COMMIT,
+    DEAD_LETTER,
+    DONE,
+    FINISH,
+    RUNNING,
+    SNAPSHOT,
+    STOPPED,
+    WORK,
+    Cancel,
+    Close,
+    Mark,
+    Message,
+    Published,
+    Start,
+)
+from .pace import Pace
+from .plan import Spec
+from .replica import Replica
+from .runs import Run
+from .tasks import Output, Part, Task
+
+READING, FINISHING, ENDED, CANCELLED = range(4)
+"""The phases of a stage."""
+
+
+@dataclass
+class Counts:
+    """Totals over all epochs."""
+
+    items_in: int = 0
+    items_out: int = 0
+    busy_s: float = 0.0
+    restarts: int = 0
+    recycles: int = 0
+    dead_letters: int = 0
+
+
+class Surroundings(Protocol):
+    wake: Callable[[int], None]
+    checkpointed: bool
+    paused: bool
+
+    def post(self, replica: Replica, message: Message) -> None: ...
+    def letter(self, fields: dict[str, Any]) -> Error | None: ...
+
+
+class Stage:
+    def __init__(
+        self,
+        spec: Spec,
+        replicas: list[Replica],
+        intake: Intake,
+        outlets: list[Edge],
+        pace: Pace,
+        counts: Counts,
+        start: Start,
+        router: Surroundings,
+    ) -> None:
+        self.spec = spec
+        self.replicas = replicas
+        self.intake = intake
+        self.outlets = outlets
+        self.pace = pace
+        self.counts = counts
+        self._start = start
+        self._router = router
+        self._bounded = [edge for edge in outlets if edge.buffer is not None]
+
+        self.phase = READING
+        self.error: Error | None = None
+        """A failed stage stands still, whole, so that a cut taken afterwards tries the failed item again."""
+        self.position = 0
+        self.base: list[Run] = []
+        """The last snapshot of each replica."""
+        self.kept: list[Task] = []
+        """Passed on since `base`."""
+        self.open: collections.deque[Task] = collections.deque()
+        """Given out, and not yet wholly passed on."""
+        self.backlog: collections.deque[Task] = collections.deque()
+        """From a checkpoint, and not yet given out."""
+        self.snapshotting = False
+        self._durable: list[Run] = []
+        self._output_bytes: dict[int, int] = {}
+
+    def seat(self, replica: Replica) -> None:
+        """Give a new interceptor, or one that enters this epoch, all that it has to do."""
+        if self.phase == CANCELLED or self.error or (self.phase == ENDED and not self.spec.commits):
+            return
+        self._give(Part(BEGIN, replica.index, self.base, begin=self._start))
+        for task in (*self.kept, *self.open):
+            for part in task.parts:
+                replays = self.spec.stateful and part.kind in (WORK, FINISH)
+                if part.replica == replica.index and (replays or part.outcome == RUNNING):
+                    part.given_before = True
+                    self._give(part)
+        if self._durable:
+            self._give(Part(COMMIT, replica.index, self._durable))
+
+    def receive(self, replica: Replica, part: Part, message: Published, run: Run | None) -> None:
+        if part.kind in (BEGIN, COMMIT) or part.outcome != RUNNING:
+            if message.failure is not None:
+                self.fail(message.failure)
+            return
+        if part.kind == SNAPSHOT:
+            part.snapshot = run
+            self.pace.snapshot_taken(run.frames[0].size if run else 0, message.busy_s)
+        elif run is not None:
+            ports = None if message.ports is None else np.frombuffer(message.ports, np.uint8)
+            origins = None if part.picks is None else part.picks[message.origins]
+            part.outputs.append(Output(run, ports, list((message.letters or {}).values()), origins))
+            self._output_bytes[replica.index] = self._output_bytes.get(replica.index, 0) + run.frames[0].size
+        done, extra, total = part.mark
+        if run is not None or message.done > done:
+            total = None if total is None else total + (0 if run is None else len(run))
+            part.mark = Mark(message.done, message.extra, total)
+            self.counts.items_in += (
+                message.done - done if part.kind == WORK and message.outcome != STOPPED else 0
+            )
+            replica.progress += 1
+        if message.outcome != RUNNING:
+            self._settle(replica, part, message)
+
+    def advance(self) -> None:
+        if self.error is not None or self.phase == CANCELLED:
+            if self.phase != CANCELLED and self._unwanted():
+                self.cancel()
+            return
+        if self.phase != ENDED and self._unwanted():
+            self.cancel()
+            return
+        if self.open:
+            self._pass_on()
+        if self.error is None and self.phase != ENDED:
+            self._dispatch()
+        for replica in self.replicas:
+            if replica.blocked is not None or replica.retiring or replica.holds_much_freed_memory:
+                self._attend(replica)
+
+    def request_snapshot(self) -> None:
+        able = self.spec.stateful and self.phase == READING and self.error is None and not self.snapshotting
+        if able and (self.kept or self.open):
+            self._snapshot()
+
+    def commit(self, snapshot: list[Run]) -> None:
+        if self.spec.commits and snapshot and self.phase != CANCELLED and self.error is None:
+            self._durable = snapshot
+            self._give(Part(COMMIT, 0, snapshot))
+
+    def cancel(self) -> None:
+        self.phase = CANCELLED
+        self._drop_tasks(0)
+        self.kept, self.base = [], []
+        for replica in self.replicas:
+            if replica.orders:
+                for part in replica.orders:
+                    part.stale = True
+                self._router.post(replica, Cancel())
+                replica.blocked = None
+        self._close_inputs()
+
+    def fail(self, error: Error) -> None:
+        if self.error is None:
+            self.error = error
+            self.end_outlets(error)
+
+    def end_outlets(self, error: Error | None = None) -> None:
+        for edge in self.outlets:
+            edge.ended, edge.error = True, error
+            self._router.wake(edge.reader)
+
+    def _unwanted(self) -> bool:
+        return bool(self.outlets) and all([edge.cancelled for edge in self.outlets]) and not self.spec.is_end
+
+    def _close_inputs(self) -> None:
+        self.backlog.clear()
+        for edge in self.intake.edges:
+            edge.cancel()
+            self._router.wake(edge.writer)
+
+    def _drop_tasks(self, keep: int) -> None:
+        while len(self.open) > keep:
+            for part in self.open.pop().parts:
+                part.stale = True
+                part.outputs.clear()
+        self.snapshotting = False
+
+    def _settle(self, replica: Replica, part: Part, message: Published) -> None:
+        """A part has come to its outcome for the first time."""
+        part.outcome, part.error = message.outcome, message.failure
+        self.counts.busy_s += message.busy_s
+        output_bytes = self._output_bytes.pop(replica.index, 0)
+        if part.kind != WORK:
+            return
+        if message.outcome == DONE:
+            self.pace.worked(part, message.busy_s, output_bytes)
+        for column in part.columns:
+            column.leases = ()
+        for edge, count in part.claims:
+            edge.load -= count
+            edge.demand = (2 * len(self.replicas)) * self.pace.size
+            if edge.buffer is not None:
+                self._router.wake(edge.writer)
+        options = self.spec.options
+        replica.items_done += part.size
+        replica.private_bytes = message.private_bytes
+        replica.first_bytes = replica.first_bytes or message.private_bytes
+        if options.max_memory and message.private_bytes > options.max_memory:
+            self._retire(replica)
+
+    def _retire(self, replica: Replica) -> None:
+        if self.phase == READING and not self.backlog:
+            replica.retiring = True
+
+    def _pass_on(self) -> None:
+        while self.open and self.error is None:
+            task = self.open[0]
+            ending = self._drain(task)
+            if ending is None:
+                break
+            if ending.error is not None:
+                self.fail(ending.error)
+                return
+            if ending.outcome == STOPPED and self.phase == READING:
+                self._drop_tasks(1)
+                self._close_inputs()
+                self.position, self.intake.closed = task.start + task.size, True
+            self._complete(self.open.popleft())
+        if not (self.spec.options.ordered or self.spec.stateful or self.spec.keyed):
+            for task in list(self.open)[1:]:
+                ending = self._drain(task)
+                if ending is not None and ending.error is not None:
+                    self.fail(ending.error)
+                elif ending is not None and ending.outcome == DONE:
+                    self.open.remove(task)
+
+    def _drain(self, task: Task) -> Part | None:
+        if task.kind != SNAPSHOT:
+            for output in task.drain():
+                self._emit(output)
+        return task.ending()
+
+    def _emit(self, output: Output) -> None:
+        run, ports, letters, _ = output
+        self.counts.items_out += len(run) - len(letters)
+        for edge in self.outlets:
+            if ports is None:
+                if edge.port == 0:
+                    edge.put(run[:])
+            elif len(places := np.flatnonzero(ports == edge.port)):
+                edge.put(run[places])
+            self._router.wake(edge.reader)
+        for letter in letters:
+            self.counts.dead_letters += 1
+            if (error := self._router.letter(letter)) is not None:
+                self.fail(error)
+
+    def _complete(self, task: Task) -> None:
+        if task.kind == SNAPSHOT:
+            self.base = [part.snapshot for part in task.parts if part.snapshot is not None]
+            self.kept = []
+            self.snapshotting = False
+            if not self._router.checkpointed and self.phase == READING:
+                self.commit(self.base)
+        elif self.spec.stateful:
+            self.kept.append(task)
+
+    def _dispatch(self) -> None:
+        while self.backlog:
+            if not self._dispatch_saved():
+                return
+        if self.phase == READING:
+            self._dispatch_work()
+        if self.phase == FINISHING and not self.open:
+            if self.spec.commits and self.kept:
+                self._snapshot()
+                return
+            self.phase, self.kept = ENDED, []
+            self.base = self.base if self.spec.commits else []
+            self.end_outlets()
+
+    def _dispatch_saved(self) -> bool:
+        replica = self._free_replica()
+        if replica is not None:
+            self._assign(self.backlog.popleft(), replica, [])
+        return replica is not None
+
+    def _dispatch_work(self) -> None:
+        spec, intake = self.spec, self.intake
+        while True:
+            end = End() if intake.closed or self.position == spec.limit else intake.end()
+            if end is not None:
+                self._end_input(end.error)
+                return
+            if spec.stateful and not self.snapshotting and self.pace.wants_snapshot:
+                self._snapshot()
+            if self._router.paused or not self._hungry() or (replica := self._free_replica()) is None:
+                return
+            most = self._task_size(replica)
+            if most <= 0 or (taken := intake.take(most)) is None:
+                return
+            task = Task(WORK, self.position, taken.size, taken.columns)
+            if spec.keyed:
+                assert intake.edges[0].key_slot is not None
+                task.groups = taken.columns[0].groups(intake.edges[0].key_slot)
+            self.position += taken.size
+            self._assign(task, replica, taken.claims)
+            for edge, _ in taken.claims:
+                self._router.wake(edge.writer)
+
+    def _end_input(self, error: Error | None) -> None:
+        if error is None and not self.intake.closed:
+            self.intake.closed = True
+            self._close_inputs()
+        if self.open:
+            return
+        if error is not None:
+            self.fail(error)
+            return
+        if self.spec.finishes or self.spec.commits:
+            if (replica := self._free_replica()) is None:
+                return
+            groups = np.arange(KEY_GROUPS, dtype=np.uint8) if self.spec.keyed and self.spec.stateful else None
+            self._assign(Task(FINISH, 0, 1 if groups is None else KEY_GROUPS, groups=groups), replica, [])
+        self.phase = FINISHING
+
+    def _hungry(self) -> bool:
+        """Whether any reader wants more. A slower one is left to the writers' windows."""
+        return self.spec.is_end or any([edge.hungry for edge in self.outlets])
+
+    def _free_replica(self) -> Replica | None:
+        depth = 1 if self.spec.options.max_memory else self.spec.depth or self.pace.depth
+        if self.spec.keyed:  # the keys decide; a deeper queue evens out their shares
+            if any(replica.retiring or len(replica.orders) > depth for replica in self.replicas):
+                return None
+            return self.replicas[0]
+        best = None
+        for replica in self.replicas:
+            if len(replica.orders) < depth and replica.region and not replica.retiring and replica.has_room():
+                best, depth = replica, len(replica.orders)
+        return best
+
+    def _task_size(self, replica: Replica) -> int:
+        spec, workers = self.spec, len(self.replicas)
+        size = self.pace.size
+        for edge in self.intake.edges:
+            if edge.runs:
+                size = min(size, self.pace.limit(edge.runs[0].item_bytes, edge.queued, workers))
+                if edge.buffer is not None:
+                    size = min(size, edge.buffer - edge.load + edge.queued)
+        if spec.limit is not None:
+            left = spec.limit - self.position
+            size = min(size, left, self.pace.limit(1, left, workers))
+        if self._bounded:
+            in_hand = sum(task.size for task in self.open if task.kind == WORK)
+            for edge in self._bounded:
+                if not edge.cancelled:
+                    size = min(size, edge.room + workers - 1 - in_hand, max(1, edge.room // workers))
+        if spec.options.max_items:
+            given = max(each.items_given for each in self.replicas) if spec.keyed else replica.items_given
+            size = min(size, max(1, spec.options.max_items - given))
+        if spec.options.max_memory:
+            leak = (replica.private_bytes - replica.first_bytes) / max(1, replica.items_done - 1)
+            headroom = spec.options.max_memory - replica.private_bytes
+            size = min(size, max(1, replica.items_done), max(1, int(headroom / max(leak, 1))))
+        return size
+
+    def _assign(self, task: Task, replica: Replica, claims: list[tuple[Edge, int]]) -> None:
+        if task.groups is None:
+            part = Part(task.kind, replica.index, task.columns, task.start, task.size, claims=claims)
+            part.mark, part.given_before = task.mark, task.mark != Mark()
+            task.parts = [part]
+        else:
+            task.split(len(self.replicas))
+            task.columns = [column.unleased() for column in task.columns]
+            for part in task.parts:
+                part.claims = [(edge, part.size) for edge, _ in claims]
+        self.open.append(task)
+        for part in task.parts:
+            self._give(part)
+            if self.spec.options.max_items and task.kind == WORK:
+                replica = self.replicas[part.replica]
+                replica.items_given += part.size
+                if replica.items_given >= self.spec.options.max_items:
+                    self._retire(replica)
+
+    def _snapshot(self) -> None:
+        self.snapshotting = True
+        self.pace.forget_work()
+        self.open.append(
+            Task(SNAPSHOT, parts=[Part(SNAPSHOT, replica.index, []) for replica in self.replicas])
+        )
+        for part in self.open[-1].parts:
+            self._give(part)
+
+    def _give(self, part: Part) -> None:
+        replica = self.replicas[part.replica]
+        if replica.region is not None and not replica.closing:
+            if self.spec.ports and part.kind != BEGIN:
+                self._router.post(replica, replica.credit(self._item_room(replica)))
+            replica.orders.append(part)
+            self._router.post(replica, part.order())
+
+    def _item_room(self, replica: Replica) -> dict[int, int] | None:
+        """For each port with a `buffer`, how many more items the replica may publish."""
+        if not self._bounded:
+            return None
+        waiting = any(p.outputs for task in self.open for p in task.parts if p.replica == replica.index)
+        rooms = {DEAD_LETTER: 1}
+        for edge in self._bounded:
+            if not edge.cancelled:
+                room = 0 if waiting else max(0, -(edge.room // -len(self.replicas)))
+                rooms[edge.port] = min(room, rooms.get(edge.port, room))
+        return rooms
+
+    def _attend(self, replica: Replica) -> None:
+        if (blocked := replica.blocked) is not None:
+            rooms = self._item_room(replica)
+            if (
+                self._hungry()
+                and replica.has_room(blocked.size)
+                and (not rooms or rooms.get(blocked.port, 1))
+            ):
+                self._router.post(replica, replica.credit(rooms, size=blocked.size))
+        elif replica.holds_much_freed_memory:
+            self._router.post(replica, replica.credit(self._item_room(replica)))
+        if replica.retiring and not replica.closing:
+            if self.phase == READING and self.spec.stateful and (self.kept or self.open):
+                self.request_snapshot()
+            elif not replica.orders and not (self.spec.stateful and self.phase == FINISHING):
+                replica.closing = True
+                self._router.post(replica, Close())

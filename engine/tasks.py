@@ -1,0 +1,167 @@
+"""Work that the router has given out, and the putting of its outputs back in order.
+
+A task is a stretch of a node's input. It is one part for one replica or, at a keyed node, one part for each
+replica that owns some of its keys.
+"""
+
+import collections
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .edge import Edge, Error
+from .messages import BEGIN, DEAD_LETTER, DONE, RUNNING, Mark, Order, Start
+from .runs import Indices, Run
+
+
+class Output(NamedTuple):
+    run: Run
+    ports: Indices | None
+    """The port of each item, unless all go to the first."""
+    letters: list[dict[str, Any]]
+    """One for each item whose port is DEAD_LETTER."""
+    origins: Indices | None = None
+    """For each item, the index of its input in the task."""
+
+
+@dataclass(slots=True, eq=False)
+class Part:
+    """One order to one replica, and what has come of it."""
+
+    kind: int
+    replica: int
+    columns: list[Run]
+    start: int = 0
+    size: int = 0
+    picks: Indices | None = None
+    """Which of the task's inputs are this part's, unless all are."""
+    groups: bytes | None = None
+    claims: Sequence[tuple[Edge, int]] = ()
+    begin: Start | None = None
+
+    mark: Mark = Mark()
+    given_before: bool = False
+    condemned: dict[int, Exception] | None = None
+    outcome: int = RUNNING
+    error: Error | None = None
+    outputs: collections.deque[Output] = field(default_factory=collections.deque)
+    snapshot: Run | None = None
+    stale: bool = False
+    """Nobody wants its outputs any more."""
+
+    def order(self) -> Order:
+        return Order(
+            self.kind,
+            tuple([column.selection() for column in self.columns]),
+            (self.start, self.start + self.size) if self.picks is None else self.start + self.picks,
+            self.groups,
+            self.mark if self.given_before else None,
+            self.condemned,
+            self.begin if self.kind == BEGIN else None,
+        )
+
+    def covers(self, position: int) -> bool:
+        if self.picks is None:
+            return self.start <= position < self.start + self.size
+        return position - self.start in self.picks
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    kind: int
+    start: int = 0
+    size: int = 0
+    columns: list[Run] = field(default_factory=list)
+    groups: Indices | None = None
+    mark: Mark = Mark()
+    """How far its outputs have been passed on."""
+    parts: list[Part] = field(default_factory=list)
+
+    def split(self, workers: int) -> None:
+        """Make a part for each replica that owns some of the key groups."""
+        assert self.groups is not None
+        owners = self.groups % workers
+        done, extra, _ = self.mark
+        for replica in np.unique(owners).tolist():
+            picks = np.flatnonzero(owners == replica)
+            columns = [column[picks] for column in self.columns]
+            part = Part(
+                self.kind, replica, columns, self.start, len(picks), picks, self.groups[picks].tobytes()
+            )
+            if done or extra:
+                in_hand = done < self.size and owners[done] == replica
+                part.mark = Mark(int(np.searchsorted(picks, done)), extra if in_hand else 0, None)
+                part.given_before = True
+            self.parts.append(part)
+
+    def drain(self) -> Iterator[Output]:
+        """The outputs that can be passed on now."""
+        if len(self.parts) == 1 and self.groups is None:
+            part = self.parts[0]
+            self.mark = part.mark
+            while part.outputs:
+                yield part.outputs.popleft()
+        elif self.groups is not None:
+            yield from self._merge()
+
+    def ending(self) -> Part | None:
+        """Once nothing more of the task will be passed on: the part whose outcome counts."""
+        if self.groups is not None:
+            part = min(self.parts, key=self._frontier)
+            if part.outcome > DONE:
+                return part
+        if any(part.outcome == RUNNING for part in self.parts):
+            return None
+        return self.parts[0] if len(self.parts) == 1 else max(self.parts, key=lambda part: part.outcome)
+
+    def _frontier(self, part: Part) -> int:
+        """The index in the task of the part's first unfinished input."""
+        assert part.picks is not None
+        if part.mark.done < part.size:
+            return int(part.picks[part.mark.done])
+        return self.size
+
+    def _merge(self) -> Iterator[Output]:
+        """Interleave the parts' outputs by their inputs, as far as the slowest part has come."""
+        slowest = min(self.parts, key=self._frontier)
+        frontier = self._frontier(slowest)
+        self.mark = Mark(frontier, slowest.mark.extra, None)
+        ready: list[Output] = []
+        for part in self.parts:
+            while part.outputs:
+                origins = part.outputs[0].origins
+                assert origins is not None
+                count = int(np.searchsorted(origins, frontier, "right"))
+                if count < len(origins):
+                    if count:
+                        head, part.outputs[0] = _cut(part.outputs[0], count)
+                        ready.append(head)
+                    break
+                ready.append(part.outputs.popleft())
+        if len(ready) == 1:
+            yield ready[0]
+        elif ready:
+            yield _interleave(ready)
+
+
+def _cut(output: Output, count: int) -> tuple[Output, Output]:
+    run, ports, letters, origins = output
+    assert origins is not None
+    early = 0 if ports is None or not letters else int(np.count_nonzero(ports[:count] == DEAD_LETTER))
+    return (
+        Output(run[:count], None if ports is None else ports[:count], letters[:early], origins[:count]),
+        Output(run[count:], None if ports is None else ports[count:], letters[early:], origins[count:]),
+    )
+
+
+def _interleave(outputs: list[Output]) -> Output:
+    order = np.argsort(np.concatenate([output.origins for output in outputs]), kind="stable")
+    turns = np.repeat(np.arange(len(outputs)), [len(output.run) for output in outputs])[order]
+    ports = None
+    if any(output.ports is not None for output in outputs):
+        each = [np.zeros(len(o.run), np.uint8) if o.ports is None else o.ports for o in outputs]
+        ports = np.concatenate(each)[order]
+    letters = sorted((letter for output in outputs for letter in output.letters), key=lambda x: x["position"])
+    return Output(Run.interleave([output.run for output in outputs], turns), ports, letters)

@@ -1,0 +1,55 @@
+"""Running an interceptor on a link: in a process of its own, or in a thread of the caller."""
+
+import contextlib
+import threading
+
+from .interceptor import Interceptor
+from .link import Link
+from .outbox import Outbox
+
+_TICK_S = 0.02
+
+
+class _Ticker(threading.Thread):
+    """Publishes outputs that wait behind a slow call. It sleeps while the interceptor is idle."""
+
+    def __init__(self, outbox: Outbox) -> None:
+        super().__init__(name="headrace ticker", daemon=True)
+        self._outbox = outbox
+        self.needed = threading.Event()
+        self._stopped = threading.Event()
+
+    def run(self) -> None:
+        outbox = self._outbox
+        while self.needed.wait() and not self._stopped.is_set():
+            started = outbox.orders_started
+            if self._stopped.wait(_TICK_S):
+                return
+            if outbox.orders_started == started:
+                with contextlib.suppress(Exception):  # the node's own thread will meet it, and report it
+                    outbox.publish_waiting()
+                self.needed.clear()
+                if outbox.active or outbox.orders_started != started:
+                    self.needed.set()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self.needed.set()
+        self.join()
+
+
+def serve(interceptor: Interceptor, link: Link) -> None:
+    """Open the node, carry out orders until told to close, and close it."""
+    ticker = _Ticker(interceptor.outbox)
+    interceptor.outbox.on_active = lambda: ticker.needed.is_set() or ticker.needed.set()
+    ticker.start()
+    try:
+        usable = interceptor.open()
+        while not interceptor.closing:
+            for message in link.receive(wait=not (usable and interceptor.can_step)):
+                interceptor.deliver(message)
+            if usable and interceptor.can_step and not interceptor.closing:
+                interceptor.step()
+        interceptor.close()
+    finally:
+        ticker.stop()

@@ -1,0 +1,128 @@
+"""Kinds that group items, and take groups apart."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Unpack
+
+from headrace.engine import Context, GraphError, Node, NodeOptions, check_count
+
+from . import collate as collating
+from .columns import Columns
+
+
+def refuse_borrowing(node: Node[Any, Any]) -> None:
+    if node.node_options.borrow:
+        raise GraphError(f"{type(node).__name__} keeps its items, so it cannot borrow them")
+
+
+class Batch(Node[Any, Any]):
+    """Lists of `n` items. `collate=True` stacks them into arrays; a function is called on each list."""
+
+    draws_random = False
+
+    def __init__(
+        self,
+        n: int,
+        collate: bool | Callable[[list[Any]], Any] = False,
+        drop_last: bool = False,
+        **options: Unpack[NodeOptions],
+    ) -> None:
+        super().__init__(**options)
+        self._n = check_count("Batch", "n", n)
+        self._collate = collate if callable(collate) else collating.collate if collate else list
+        self._drop_last = drop_last
+        self._items: list[Any] = []
+        self.draws_random = callable(collate)
+
+    def settings(self) -> Mapping[str, object]:
+        return {"n": self._n}
+
+    def open(self, ctx: Context) -> None:
+        refuse_borrowing(self)
+
+    def process(self, item: Any) -> Iterable[Any]:
+        return self.process_frame((item,))
+
+    def process_frame(self, items: Sequence[Any]) -> Iterator[Any]:
+        self._items += items
+        if len(self._items) >= self._n:
+            waiting, whole = self._items, len(self._items) // self._n * self._n
+            self._items = waiting[whole:]
+            for start in range(0, whole, self._n):
+                yield self._collate(waiting[start : start + self._n])
+
+    def finish(self) -> Iterator[Any]:
+        if self._items and not self._drop_last:
+            yield self._collate(self._items)
+
+    def snapshot(self) -> list[Any]:
+        return self._items
+
+    def restore(self, state: list[Any]) -> None:
+        self._items = state
+
+
+class Unbatch(Node[Any, Any]):
+    """The items of each list or array, or the rows of `Columns` or of a collated batch."""
+
+    stateless = True
+    draws_random = False
+
+    def process(self, item: Any) -> Iterable[Any]:
+        return iter(collating.uncollate(item))
+
+
+class RowBuffer(Node[Mapping[str, Any], Columns]):
+    """A base for kinds that gather rows of `Columns` until they have `n`."""
+
+    draws_random = False
+
+    def __init__(self, n: int, **options: Unpack[NodeOptions]) -> None:
+        super().__init__(**options)
+        self.n = check_count(type(self).__name__, "n", n)
+        self._parts: list[Columns] = []
+        self.row_count = 0
+
+    def settings(self) -> Mapping[str, object]:
+        return {"n": self.n}
+
+    def open(self, ctx: Context) -> None:
+        refuse_borrowing(self)
+
+    def put(self, item: Mapping[str, Any]) -> None:
+        if not isinstance(item, Mapping):
+            raise TypeError(f"{type(self).__name__} takes Columns, not {type(item).__name__}")
+        columns = item if isinstance(item, Columns) else Columns(item)
+        if columns.num_rows:
+            self._parts.append(columns)
+            self.row_count += columns.num_rows
+
+    def take_all(self) -> Columns:
+        parts, self._parts, self.row_count = self._parts, [], 0
+        return parts[0] if len(parts) == 1 else Columns.concatenate(parts)
+
+    def snapshot(self) -> Any:
+        return self._parts
+
+    def restore(self, state: Any) -> None:
+        self._parts, self.row_count = state, sum(part.num_rows for part in state)
+
+
+class Rebatch(RowBuffer):
+    """Cuts a stream of `Columns` anew, into `n` rows each."""
+
+    def __init__(self, n: int, drop_last: bool = False, **options: Unpack[NodeOptions]) -> None:
+        super().__init__(n, **options)
+        self._drop_last = drop_last
+
+    def process(self, item: Mapping[str, Any]) -> Iterator[Columns]:
+        self.put(item)
+        if self.row_count >= self.n:
+            rows = self.take_all()
+            whole = rows.num_rows // self.n * self.n
+            self.put(rows.take(slice(whole, None)))
+            for start in range(0, whole, self.n):
+                yield rows.take(slice(start, start + self.n))
+
+    def finish(self) -> Iterator[Columns]:
+        if self.row_count and not self._drop_last:
+            yield self.take_all()

@@ -1,0 +1,89 @@
+"""Stacking a list of like items into one item of arrays, and back."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from headrace.engine import empty
+
+from .columns import Columns, common_dtype
+
+_NUMBER_DTYPES = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
+
+
+def collate(items: Sequence[Any], what: str = "the item") -> Any:
+    """Arrays and numbers become arrays, also inside dicts, tuples and dataclasses. All else becomes a list.
+
+    Nothing is cut or cast: unequal shapes and dtypes are errors.
+    """
+    first, kinds = items[0], set(map(type, items))
+    if all(issubclass(kind, np.ndarray | np.generic) for kind in kinds):
+        return _stack(items, what)
+    if all(issubclass(kind, (*_NUMBER_DTYPES, np.number, np.bool_)) for kind in kinds):
+        return _numbers(items, kinds, what)
+    if all(issubclass(kind, Mapping) for kind in kinds):
+        _check_alike({frozenset(item) for item in items}, what, "keys")
+        return {key: collate([item[key] for item in items], f"{what}[{key!r}]") for key in first}
+    if len(kinds) == 1 and isinstance(first, tuple):
+        _check_alike(set(map(len, items)), what, "lengths")
+        fields = [collate(column, f"{what}[{n}]") for n, column in enumerate(zip(*items, strict=True))]
+        return type(first)(*fields) if hasattr(first, "_fields") else tuple(fields)
+    if len(kinds) == 1 and dataclasses.is_dataclass(first) and not isinstance(first, type):
+        batch = object.__new__(type(first))
+        for field in dataclasses.fields(first):
+            column = [getattr(item, field.name) for item in items]
+            object.__setattr__(batch, field.name, collate(column, f"{what}.{field.name}"))
+        return batch
+    return list(items)
+
+
+def uncollate(batch: Any) -> Iterable[Any]:
+    """The items of a list or an array, or the rows of `Columns` or of what `collate` made."""
+    if isinstance(batch, Columns):
+        return batch.rows()
+    if isinstance(batch, Mapping):
+        return (
+            dict(zip(batch, row, strict=True)) for row in zip(*map(uncollate, batch.values()), strict=True)
+        )
+    if isinstance(batch, tuple) and _is_collated(batch):
+        rows = zip(*map(uncollate, batch), strict=True)
+        return (type(batch)(*row) for row in rows) if hasattr(batch, "_fields") else rows
+    if isinstance(batch, str | bytes):
+        raise TypeError(f"a batch is a list, an array or Columns, not {type(batch).__name__}")
+    return batch  # type: ignore[no-any-return]
+
+
+def _is_collated(value: Any) -> bool:
+    if isinstance(value, tuple | dict):
+        parts = value.values() if isinstance(value, dict) else value
+        return bool(parts) and all(map(_is_collated, parts))
+    return isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def _check_alike(found: set[Any], what: str, aspect: str) -> None:
+    if len(found) > 1:
+        shown = sorted(str(sorted(each, key=str) if isinstance(each, frozenset) else each) for each in found)
+        raise ValueError(f"cannot collate: {what} has the {aspect} {' and '.join(shown[:4])} in one batch")
+
+
+def _stack(arrays: Sequence[Any], what: str) -> Any:
+    _check_alike({array.shape for array in arrays}, what, "shapes")
+    dtype = common_dtype({array.dtype for array in arrays}, f"cannot collate: {what}")
+    if any(isinstance(array, np.ma.MaskedArray) for array in arrays):
+        return np.ma.stack(arrays)
+    stacked = empty((len(arrays), *arrays[0].shape), dtype)
+    for row, array in enumerate(arrays):
+        stacked[row, ...] = array
+    return stacked
+
+
+def _numbers(numbers: Sequence[Any], kinds: set[type], what: str) -> Any:
+    if len(kinds) == 1 and kinds != {int} and (dtype := _NUMBER_DTYPES.get(next(iter(kinds)))):
+        return np.array(numbers, dtype)
+    array = np.array(numbers)
+    exact = [number.item() if isinstance(number, np.generic) else number for number in numbers]
+    if any(new != old and old == old for new, old in zip(array.tolist(), exact, strict=True)):
+        raise ValueError(f"cannot collate: no dtype holds all the numbers in {what} exactly")
+    return array

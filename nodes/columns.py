@@ -1,0 +1,77 @@
+"""`Columns`: many rows, held as one array for each field."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import numpy.typing as npt
+
+
+class Columns(Mapping[str, npt.NDArray[Any]]):
+    """A mapping of equally long arrays, which sinks and `Unbatch` treat as rows."""
+
+    __slots__ = ("_arrays", "num_rows")
+
+    def __init__(self, arrays: Mapping[str, npt.ArrayLike] | None = None, /, **more: npt.ArrayLike) -> None:
+        self._arrays = {name: np.asanyarray(array) for name, array in {**(arrays or {}), **more}.items()}
+        lengths = {name: len(array) if array.ndim else None for name, array in self._arrays.items()}
+        if len(set(lengths.values())) > 1 or None in lengths.values():
+            raise ValueError(f"Columns takes equally long arrays, but their lengths are {lengths}")
+        self.num_rows: int = next(iter(lengths.values()), 0) or 0
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Columns"]) -> Self:
+        for part in parts:
+            if part.keys() != parts[0].keys():
+                raise ValueError(f"cannot join Columns with the fields {list(parts[0])} and {list(part)}")
+        return cls({name: join_arrays([part[name] for part in parts], repr(name)) for name in parts[0]})
+
+    def take(self, rows: slice | npt.NDArray[Any]) -> Self:
+        """The rows that a slice, an array of indices or a mask picks."""
+        return type(self)({name: array[rows] for name, array in self._arrays.items()})
+
+    def rows(self) -> list[dict[str, Any]]:
+        """A dict for each row, with Python values for one-dimensional columns."""
+        values = [
+            array.tolist() if array.ndim == 1 and array.dtype.kind not in "mM" else array
+            for array in self._arrays.values()
+        ]
+        names = tuple(self._arrays)
+        return [dict(zip(names, row)) for row in zip(*values, strict=True)]  # noqa: B905 - a third slower
+
+    def __getitem__(self, name: str) -> npt.NDArray[Any]:
+        return self._arrays[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Mapping):
+            return NotImplemented
+        return self.keys() == other.keys() and all(np.array_equal(self[name], other[name]) for name in self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._arrays,)
+
+    def __repr__(self) -> str:
+        return f"Columns({self._arrays!r})"
+
+
+def common_dtype(dtypes: set[np.dtype[Any]], what: str) -> np.dtype[Any]:
+    """The one dtype of several arrays. Only strings may differ, in their widths."""
+    if len(dtypes) == 1:
+        return next(iter(dtypes))
+    if {dtype.kind for dtype in dtypes} in ({"U"}, {"S"}):
+        return np.result_type(*dtypes)
+    raise ValueError(f"{what} has the dtypes {sorted(map(str, dtypes))}; convert them to one")
+
+
+def join_arrays(arrays: Sequence[npt.NDArray[Any]], what: str) -> npt.NDArray[Any]:
+    arrays = [array for array in arrays if len(array)] or arrays[:1]
+    dtype = common_dtype({array.dtype for array in arrays}, what)
+    if any(isinstance(array, np.ma.MaskedArray) for array in arrays):
+        return np.ma.concatenate(arrays)  # type: ignore[no-any-return, no-untyped-call, unused-ignore]
+    return np.concatenate(arrays, dtype=dtype)

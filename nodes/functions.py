@@ -1,0 +1,154 @@
+"""The kinds that call a user's function on each item."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, TypeVar, Unpack
+
+from headrace.engine import SKIP, Context, GraphError, Node, NodeOptions, Transform
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+
+
+class Setup(Generic[Out]):
+    """Stands for `factory(*args, **kwargs)`, which is called once in each interceptor, say to load a model."""
+
+    def __init__(self, factory: Callable[..., Out], /, *args: Any, **kwargs: Any) -> None:
+        self.factory = factory
+        self._args = args
+        self._kwargs = kwargs
+        self._built: list[Out] = []
+
+    def __call__(self, *args: Any) -> Any:
+        raise TypeError("a Setup is not called; give it to a node in place of a function")
+
+    def build(self) -> Out:
+        if not self._built:
+            self._built.append(self.factory(*self._args, **self._kwargs))
+        return self._built[0]
+
+    def __deepcopy__(self, memo: object) -> "Setup[Out]":
+        """The key groups of one interceptor share what was built, unless it has state."""
+        return copy.copy(self) if has_state(self) else self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Setup, (self.factory,), {"_args": self._args, "_kwargs": self._kwargs}
+
+
+def build(fn: Any) -> Any:
+    return fn.build() if isinstance(fn, Setup) else fn
+
+
+def has_state(fn: object) -> bool:
+    owner = fn.factory if isinstance(fn, Setup) else fn
+    return hasattr(owner, "snapshot") and hasattr(owner, "restore")
+
+
+class Calling(Node[In, Out]):
+    """A base for kinds around one function. It may be a `Setup`, and have `snapshot` and `restore`."""
+
+    def __init__(self, fn: Callable[..., Any], *, rng: bool = False, **options: Unpack[NodeOptions]) -> None:
+        super().__init__(**options)
+        if not callable(fn):
+            raise GraphError(f"{type(self).__name__} takes a function, not {fn!r}")
+        self.fn = fn
+        self._rng = rng
+        self.stateless = not has_state(fn)
+        self.survives_errors = getattr(fn.factory if isinstance(fn, Setup) else fn, "survives_errors", False)
+
+    def default_name(self) -> str:
+        fn = self.fn.factory if isinstance(self.fn, Setup) else getattr(self.fn, "func", self.fn)
+        name = getattr(fn, "__name__", type(fn).__name__)
+        return type(self).__name__ + ("" if name == "<lambda>" else f"({name})")
+
+    def open(self, ctx: Context) -> None:
+        self._built = fn = build(self.fn)
+        if has_state(fn) and not has_state(self.fn):
+            raise GraphError("what the Setup built has snapshot() and restore(); give Setup its class itself")
+        self.call: Callable[..., Any] = (
+            (lambda *args: fn(*args, ctx.rng(0, ctx.position))) if self._rng else fn
+        )
+
+    def snapshot(self) -> Any:
+        return self._built.snapshot() if has_state(self.fn) else None
+
+    def restore(self, state: Any) -> None:
+        if has_state(self.fn):
+            self._built.restore(state)
+
+
+class Map(Calling[In, Out], Transform[In, Out]):
+    """Emits `fn(item)`."""
+
+    def __init__(self, fn: Callable[..., Out], *, rng: bool = False, **options: Unpack[NodeOptions]) -> None:
+        super().__init__(fn, rng=rng, **options)
+
+    def open(self, ctx: Context) -> None:
+        super().open(ctx)
+        self.apply = self.call  # type: ignore[method-assign]  # spares a call for each item
+
+    def apply(self, item: In) -> Out:
+        return self.call(item)  # type: ignore[no-any-return]
+
+
+class Filter(Calling[In, In], Transform[In, In]):
+    """Keeps the items for which `fn(item)` is true."""
+
+    def apply(self, item: In) -> In:
+        return item if self.call(item) else SKIP  # type: ignore[no-any-return]
+
+
+class FlatMap(Calling[In, Out]):
+    """Emits each item of `fn(item)`, which may be an endless generator."""
+
+    def __init__(
+        self, fn: Callable[..., Iterable[Out]], *, rng: bool = False, **options: Unpack[NodeOptions]
+    ) -> None:
+        super().__init__(fn, rng=rng, **options)
+
+    def process(self, item: In) -> Iterable[Out]:
+        return iter(self.call(item))
+
+
+class _Folding(Calling[In, Out]):
+    """Keeps one state for each key. Each starts as a copy of `initial`."""
+
+    def __init__(
+        self, fn: Callable[..., Any], initial: Any, *, rng: bool = False, **options: Unpack[NodeOptions]
+    ) -> None:
+        super().__init__(fn, rng=rng, **options)
+        self.stateless = False
+        self._initial = initial
+        self._key = self.node_options.key
+        self._states: dict[Any, Any] = {}
+
+    def open(self, ctx: Context) -> None:
+        super().open(ctx)
+        self._key = self.node_options.key
+
+    def snapshot(self) -> Any:
+        return self._states, super().snapshot()
+
+    def restore(self, state: Any) -> None:
+        self._states = state[0]
+        super().restore(state[1])
+
+
+class Scan(_Folding[In, Out], Transform[In, Out]):
+    """`fn(state, item)` returns `(state, output)`."""
+
+    def apply(self, item: In) -> Out:
+        key, states = self._key and self._key(item), self._states
+        states[key], output = self.call(states[key] if key in states else copy.deepcopy(self._initial), item)
+        return output  # type: ignore[no-any-return]
+
+
+class Reduce(_Folding[In, Out]):
+    """Emits the last `state = fn(state, item)` at the end; with a key, `(key, state)` for each key."""
+
+    def process(self, item: In) -> None:
+        key, states = self._key and self._key(item), self._states
+        states[key] = self.call(states[key] if key in states else copy.deepcopy(self._initial), item)
+
+    def finish(self) -> Iterable[Any]:
+        return self._states.items() if self._key else [self._states.get(None, self._initial)]

@@ -1,0 +1,115 @@
+"""Kinds that pick or reorder items. Each runs on one worker."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar, Unpack
+
+from headrace.engine import Context, Node, NodeOptions, Transform, check_count
+
+from .batching import RowBuffer, refuse_borrowing
+from .columns import Columns
+
+T = TypeVar("T")
+
+_DRAWS = 1024
+
+
+class Take(Transform[T, T]):
+    """The first `n` items. Nodes that feed nothing else then stop, and their later errors do not count."""
+
+    stateless = True
+    single_worker = True
+    draws_random = False
+
+    def __init__(self, n: int, **options: Unpack[NodeOptions]) -> None:
+        super().__init__(**options)
+        self.input_limit = check_count("Take", "n", n, least=0)
+
+    def settings(self) -> Mapping[str, object]:
+        return {"n": self.input_limit}
+
+    def apply(self, item: T) -> T:
+        return item
+
+
+class Shuffle(Node[T, T]):
+    """Holds `buffer_size` items, and emits a random one for each that comes. Fixed by the seed and the epoch."""
+
+    single_worker = True
+    draws_random = False
+
+    def __init__(self, buffer_size: int, **options: Unpack[NodeOptions]) -> None:
+        super().__init__(**options)
+        self._size = check_count("Shuffle", "buffer_size", buffer_size)
+        self.restore(([], 0))
+
+    def settings(self) -> Mapping[str, object]:
+        return {"buffer_size": self._size}
+
+    def open(self, ctx: Context) -> None:
+        refuse_borrowing(self)
+        self._ctx = ctx
+
+    def process(self, item: T) -> Iterable[T]:
+        return self.process_frame((item,))
+
+    def process_frame(self, items: Sequence[T]) -> Iterator[T]:
+        held, room = self._held, self._size - len(self._held)
+        held += items[:room]
+        for item in items[room:]:
+            block, index = divmod(self._drawn, _DRAWS)
+            if index == 0 or not self._draws:
+                self._draws = self._ctx.rng(0, block).integers(self._size, size=_DRAWS).tolist()
+            self._drawn += 1
+            slot = self._draws[index]
+            held[slot], item = item, held[slot]
+            yield item
+
+    def finish(self) -> Iterator[T]:
+        return map(self._held.__getitem__, self._ctx.rng(2).permutation(len(self._held)).tolist())
+
+    def snapshot(self) -> tuple[list[T], int]:
+        return self._held, self._drawn
+
+    def restore(self, state: tuple[list[T], int]) -> None:
+        self._held, self._drawn = state
+        self._draws: list[int] = []
+
+
+class ShuffleRows(RowBuffer):
+    """Shuffles the rows of a stream of `Columns`, which keep about the size of the largest that came in.
+
+    Whenever it holds `n` rows it shuffles them and emits half, so that any row may stay for later rounds.
+    """
+
+    single_worker = True
+
+    def open(self, ctx: Context) -> None:
+        super().open(ctx)
+        self._ctx = ctx
+        self._rounds = self._batch_rows = 0
+
+    def process(self, item: Mapping[str, Any]) -> Iterator[Columns]:
+        before = self.row_count
+        self.put(item)
+        self._batch_rows = max(self._batch_rows, self.row_count - before)
+        if self.row_count >= self.n:
+            yield from self._emit(keep=self.n // 2)
+
+    def finish(self) -> Iterator[Columns]:
+        if self.row_count:
+            yield from self._emit(keep=0)
+
+    def snapshot(self) -> Any:
+        return super().snapshot(), self._rounds, self._batch_rows
+
+    def restore(self, state: Any) -> None:
+        parts, self._rounds, self._batch_rows = state
+        super().restore(parts)
+
+    def _emit(self, keep: int) -> Iterator[Columns]:
+        rows = self.take_all()
+        order = self._ctx.rng(0, self._rounds).permutation(rows.num_rows)
+        self._rounds += 1
+        self.put(rows.take(order[:keep]))
+        for start in range(keep, len(order), self._batch_rows):
+            yield rows.take(order[start : start + self._batch_rows])
