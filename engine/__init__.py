@@ -3,13 +3,14 @@
 from headrace.storage import Code, HeadraceError, StatusError
 
 from .carrier import Carrier
-from .codec import empty
+from .codec import empty, share
 from .errors import GraphError, ItemTimeout, NodeError, ReplayError, StuckError, TooManyErrors, WorkerDied
 from .flow import Flow, SourceNode
 from .letters import DeadLetter, letter_files, read_letter
 from .node import SKIP, Chain, Context, EndOfStream, Job, Join, Many, Node, Reject, To, Transform
 from .options import NodeOptions, Options, check_count
 from .plan import check_contract
+from .request_ids import RecentRequestIds, unique_request_id
 from .stats import NodeStats, Report
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "NodeOptions",
     "NodeStats",
     "Options",
+    "RecentRequestIds",
     "Reject",
     "ReplayError",
     "Report",
@@ -47,4 +49,6 @@ __all__ = [
     "empty",
     "letter_files",
     "read_letter",
+    "share",
+    "unique_request_id",
 ]

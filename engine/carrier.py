@@ -66,7 +66,8 @@ class Carrier(Generic[Out]):
                 "to resume a loop over a flow, use state_dict() and load_state_dict()"
             )
         self._classes = Classes()
-        self._launch = None if inline else prepare(self._plan, self._steps, self._classes)
+        self._segments: dict[int, object] = {}
+        self._launch = None if inline else prepare(self._plan, self._steps, self._classes, self._segments)
         self._identity = Identity(self._plan, self._steps)
         self._progress = progress
         self._checkpoint_folder, self._checkpoint_every = checkpoint, checkpoint_every
@@ -273,7 +274,8 @@ class Carrier(Generic[Out]):
     def _open_session(self, fences: list[int]) -> Session:
         if self._launch is None:
             return InlineSession(self._plan, self._steps, self._classes, self._next_epoch, self._seed)
-        return LocalSession(self._launch, self._steps, self._classes, self._next_epoch, self._seed, fences)
+        inherited = [*fences, *self._segments]
+        return LocalSession(self._launch, self._steps, self._classes, self._next_epoch, self._seed, inherited)
 
     def _stop(self, report: bool) -> None:
         with self._lock:

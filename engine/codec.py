@@ -12,7 +12,7 @@ import pickle
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -20,6 +20,9 @@ import numpy.typing as npt
 from .arena import Arena, Block, Heap
 from .pickling import Classes, Pickler, describe_array, is_plain_array
 from .runs import FrameRef, Selection
+from .sharing import new_segment
+
+T = TypeVar("T")
 
 _OWN_BLOCK_BYTES = 16 << 10
 _CACHED_FRAMES = 64
@@ -39,6 +42,24 @@ def empty(shape: int | Sequence[int], dtype: npt.DTypeLike = float) -> npt.NDArr
     """
     encoder: Encoder | None = getattr(_running, "encoder", None)
     return np.empty(shape, dtype) if encoder is None else encoder.empty(shape, np.dtype(dtype))
+
+
+def share(value: T) -> T:
+    """A copy of `value` whose large arrays are read-only, and in memory once however many workers hold them."""
+    classes = Classes()
+    pickler = _BlockPickler(classes)
+    data = pickler.dumps(value)
+    starts = np.cumsum([0, *(-(array.nbytes // -64) * 64 for array in pickler.buffers)]).tolist()
+    segment = new_segment(starts[-1]) if pickler.buffers else np.empty(0, np.uint8)
+    for array, start in zip(pickler.buffers, starts, strict=False):
+        _copy_into(segment[start:].data, array)
+    segment.flags.writeable = False
+    buffers = [segment[start : start + a.nbytes] for a, start in zip(pickler.buffers, starts, strict=False)]
+    return classes.loads(data, buffers)  # type: ignore[no-any-return]
+
+
+def _copy_into(memory: memoryview, array: npt.NDArray[Any]) -> None:
+    np.ndarray(array.shape, array.dtype, memory, 0, None, "F" if array.flags.fnc else "C")[...] = array
 
 
 def plain_frame(classes: Classes, items: list[Any]) -> bytes:
@@ -165,8 +186,7 @@ class Encoder:
             holdings.append(array.base)
         else:
             holdings.append(block := self.heap.allocate(array.nbytes))
-            view = self.heap.arena.view(self.heap.region, block[0], array.nbytes)
-            np.ndarray(array.shape, array.dtype, view, order="F" if array.flags.fnc else "C")[...] = array
+            _copy_into(self.heap.arena.view(self.heap.region, block[0], array.nbytes), array)
         return block[0]
 
     def _give_back(self, owner: int) -> None:

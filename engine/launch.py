@@ -28,9 +28,10 @@ class Launch:
     """CUDA_VISIBLE_DEVICES by node and replica."""
 
 
-def prepare(plan: Plan, steps: list[Step], classes: Classes) -> Launch:
-    shipments = [_ship(plan, number, step, classes) for number, step in enumerate(steps)]
-    return Launch(plan, shipments, classes.seal(), _assign_gpus(plan, system.visible_gpus()))
+def prepare(plan: Plan, steps: list[Step], classes: Classes, segments: dict[int, object]) -> Launch:
+    """The processes must inherit the descriptors that this adds to `segments`."""
+    shipments = [_ship(plan, number, step, classes, segments) for number, step in enumerate(steps)]
+    return Launch(plan, shipments, classes.seal(segments), _assign_gpus(plan, system.visible_gpus()))
 
 
 def environment(plan: Plan, seed: int) -> dict[str, str]:
@@ -47,12 +48,12 @@ def environment(plan: Plan, seed: int) -> dict[str, str]:
     return {**defaults, **os.environ}
 
 
-def _ship(plan: Plan, number: int, step: Step, classes: Classes) -> bytes | None:
+def _ship(plan: Plan, number: int, step: Step, classes: Classes, segments: dict[int, object]) -> bytes | None:
     spec = plan.specs[number]
     if step.node.runs_in_caller == "always":
         return None
     try:
-        return classes.ship(step)
+        return classes.ship(step, segments)
     except Exception as error:
         name = spec.name
         for reader in plan.specs:

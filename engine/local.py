@@ -38,9 +38,9 @@ class LocalSession:
         classes: Classes,
         epoch: int,
         seed: int,
-        fences: Sequence[int],
+        inherited: Sequence[int],
     ) -> None:
-        """Every process of the job holds the descriptors in `fences` open for as long as it lives."""
+        """Every process of the job holds the descriptors in `inherited` open for as long as it lives."""
         self._owner = os.getpid()
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as theirs:
             self.arena = Arena()
@@ -59,7 +59,7 @@ class LocalSession:
                 number: connect() for number, shipment in enumerate(launch.shipments) if shipment is None
             }
             feed_fds = {number: fd for number, (_, fd) in feeds.items()}
-            arguments = (link_fd, control_fd, self.arena.fd, self._owner, *fences, *feed_fds.values())
+            arguments = (link_fd, control_fd, self.arena.fd, self._owner, *inherited, *feed_fds.values())
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, " ".join(map(str, arguments)), *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,

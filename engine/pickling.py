@@ -18,6 +18,8 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from . import sharing
+
 _MOST_CLASSES = 4096
 _loading = threading.local()
 
@@ -33,11 +35,15 @@ def named_class(name: str, shipment: bytes | None) -> type:
 class _Shipper(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles by value, and lists the classes that it met."""
 
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, segments: dict[int, object] | None) -> None:
         super().__init__(file, protocol=5)
         self.met: list[type] = []
+        self._segments = segments
 
     def reducer_override(self, obj: object) -> Reduction:
+        if type(obj) is np.ndarray and self._segments is not None and (place := sharing.locate(obj)):
+            fd, self._segments[fd], reduction = place
+            return reduction
         reduction = super().reducer_override(obj)
         if reduction is not NotImplemented and isinstance(obj, type) and obj.__module__ != "builtins":
             self.met.append(obj)
@@ -54,10 +60,13 @@ class Classes:
         self._names: dict[type, str] = {}
         self._reductions: dict[type, Reduction] = {}
 
-    def ship(self, value: object) -> bytes:
-        """Pickle a value with the code that it needs, for `receive`."""
+    def ship(self, value: object, segments: dict[int, object] | None = None) -> bytes:
+        """Pickle a value with the code that it needs, for `receive`.
+
+        Given `segments`, shared arrays go by reference, and their segments are added to it by descriptor.
+        """
         file = io.BytesIO()
-        shipper = _Shipper(file)
+        shipper = _Shipper(file, segments)
         shipper.dump(value)
         shipper.dump({self._name(cls): cls for cls in shipper.met})
         return file.getvalue()
@@ -69,11 +78,11 @@ class Classes:
             self._learn(name, cls)
         return value
 
-    def seal(self) -> dict[str, bytes]:
+    def seal(self, segments: dict[int, object]) -> dict[str, bytes]:
         """Make a shipment of each class met so far. One that is met later goes along with its instances."""
         while missing := self._by_name.keys() - self.shipments.keys():
             for name in missing:
-                self.shipments[name] = self.ship(self._by_name[name])
+                self.shipments[name] = self.ship(self._by_name[name], segments)
         return self.shipments
 
     def find(self, name: str, shipment: bytes | None) -> type:

@@ -335,10 +335,10 @@ def _is_stopped(pid: int | None) -> bool:
     )
 
 
-def main(link: int, control: int, arena: int, caller_pid: int, *fences: int) -> None:
+def main(link: int, control: int, arena: int, caller_pid: int, *inherited: int) -> None:
     system.name_process("headrace")
     system.adopt_orphans()
-    for fd in (link, control, arena, *fences):
+    for fd in (link, control, arena, *inherited):
         os.set_inheritable(fd, False)
     if sys.stdout is not None:
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]

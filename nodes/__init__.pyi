@@ -16,9 +16,12 @@ from .functions import Map as Map
 from .functions import Reduce as Reduce
 from .functions import Scan as Scan
 from .functions import Setup as Setup
+from .fuse import Fuse as Fuse
 from .joins import Merge as Merge
 from .joins import Mix as Mix
 from .joins import Zip as Zip
+from .letters import ReadDeadLetters as ReadDeadLetters
+from .ordering import Dedup as Dedup
 from .ordering import Shuffle as Shuffle
 from .ordering import ShuffleRows as ShuffleRows
 from .ordering import Take as Take

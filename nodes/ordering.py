@@ -1,9 +1,18 @@
 """Kinds that pick or reorder items. Each runs on one worker."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, Unpack
 
-from headrace.engine import Context, Node, NodeOptions, Transform, check_count
+from headrace.engine import (
+    SKIP,
+    Context,
+    GraphError,
+    Node,
+    NodeOptions,
+    RecentRequestIds,
+    Transform,
+    check_count,
+)
 
 from .batching import RowBuffer, refuse_borrowing
 from .columns import Columns
@@ -113,3 +122,30 @@ class ShuffleRows(RowBuffer):
         self.put(rows.take(order[:keep]))
         for start in range(keep, len(order), self._batch_rows):
             yield rows.take(order[start : start + self._batch_rows])
+
+
+class Dedup(Transform[T, T]):
+    """Drops an item if `by(item)` is among the last `window` values that it let pass."""
+
+    single_worker = True
+    survives_errors = True
+    draws_random = False
+
+    def __init__(self, by: Callable[[T], Hashable], window: int, **options: Unpack[NodeOptions]) -> None:
+        super().__init__(**options)
+        if not callable(by):
+            raise GraphError(f"Dedup: by must be a function of the item, not {by!r}")
+        self._by = by
+        self._recent = RecentRequestIds(check_count("Dedup", "window", window))
+
+    def settings(self) -> Mapping[str, object]:
+        return {"window": self._recent.capacity}
+
+    def apply(self, item: T) -> T:
+        return item if self._recent.add(self._by(item)) else SKIP  # type: ignore[no-any-return]
+
+    def snapshot(self) -> list[Any]:
+        return self._recent.snapshot()
+
+    def restore(self, state: list[Any]) -> None:
+        self._recent.restore(state)

@@ -1,0 +1,42 @@
+"""One read-only copy of large arrays for all interceptors.
+
+Each call of `share` makes an anonymous file. When a node is shipped, an array that lies in such a file is pickled
+as its place there, and the job's processes inherit the file's descriptor under the same number.
+"""
+
+import functools
+import os
+import weakref
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from . import system
+
+_segments: weakref.WeakValueDictionary[int, npt.NDArray[np.uint8]] = weakref.WeakValueDictionary()
+
+
+def new_segment(size: int) -> npt.NDArray[np.uint8]:
+    """Shared bytes, which last as long as any view of them."""
+    fd = system.anonymous_file("headrace-shared", size)
+    segment = _segments[fd] = np.frombuffer(system.map_shared(fd, 0, size), np.uint8)
+    weakref.finalize(segment, os.close, fd).atexit = False
+    return segment
+
+
+def locate(array: npt.NDArray[Any]) -> tuple[int, npt.NDArray[np.uint8], tuple[Any, ...]] | None:
+    """If the array is shared: the descriptor, the segment, and the array's reduction."""
+    for fd, segment in list(_segments.items()):
+        if 0 <= (offset := array.ctypes.data - segment.ctypes.data) < len(segment):
+            return fd, segment, (_view, (fd, offset, array.shape, array.dtype, array.strides))
+    return None
+
+
+@functools.cache
+def _inherited(fd: int) -> memoryview:
+    return system.map_shared(fd, 0, os.fstat(fd).st_size).toreadonly()
+
+
+def _view(fd: int, offset: int, shape: tuple[int, ...], dtype: Any, strides: tuple[int, ...]) -> Any:
+    return np.ndarray(shape, dtype, _inherited(fd), offset, strides)

@@ -1,0 +1,157 @@
+"""`Fuse`: several cheap steps in one interceptor."""
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar, Unpack
+
+from headrace.engine import (
+    SKIP,
+    Chain,
+    Context,
+    EndOfStream,
+    Flow,
+    GraphError,
+    Many,
+    Node,
+    NodeOptions,
+    Options,
+    Reject,
+    To,
+    Transform,
+    check_contract,
+)
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+
+_CALL_SHIFT = 48
+
+
+class _StepContext(Context):
+    """A step has no positions of its own: its n-th call for one input is told apart in the high bits."""
+
+    def __init__(self, outer: Context, number: int) -> None:
+        self._outer = outer
+        self.name = f"{outer.name}/{number}"
+        self.replica, self.workers, self.job = outer.replica, outer.workers, outer.job
+        self.calls = 0
+
+    epoch = property(lambda self: self._outer.epoch)  # type: ignore[assignment]
+    seed = property(lambda self: self._outer.seed)  # type: ignore[assignment]
+
+    @property
+    def position(self) -> int:
+        return self._outer.position % (1 << _CALL_SHIFT) + (self.calls << _CALL_SHIFT)
+
+
+class Fuse(Node[In, Out]):
+    """Runs a chain, such as `Map(f) | Filter(g)`, as one node. Options go on the `Fuse`, not on its steps.
+
+    Items pass from step to step as they are, without a copy.
+    """
+
+    def __new__(cls, chain: Any = None, **options: Unpack[NodeOptions]) -> "Fuse[In, Out]":
+        simple = isinstance(chain, Chain) and all(map(_is_simple, chain.nodes))
+        return super().__new__(_FusedTransforms if simple else cls)
+
+    def __init__(self, chain: Chain[In, Out] | Node[In, Out], **options: Unpack[NodeOptions]) -> None:
+        super().__init__(**options)
+        if isinstance(chain, Flow) or not isinstance(chain, Chain | Node):
+            raise GraphError("Fuse takes steps without a source, such as Map(f) | Filter(g)")
+        self.chain = chain if isinstance(chain, Chain) else Chain[In, Out]((chain,))
+        steps = self.chain.nodes
+        for step in steps:
+            who = f"{step.default_name()} in a Fuse"
+            check_contract(step, who)
+            if dataclasses.replace(step.node_options, name=None) != Options():
+                raise GraphError(f"{who} has options; give them to the Fuse")
+            if isinstance(step, Flow) or not step.outputs or (len(step.outputs) > 1 and step is not steps[-1]):
+                raise GraphError(f"{who}: a source, a sink or a step with named outputs needs its own node")
+        self.outputs = steps[-1].outputs
+        self.stateless = all(step.stateless and step.input_limit is None for step in steps)
+        self.single_worker = any(step.single_worker for step in steps)
+        self.draws_random = any(step.draws_random for step in steps)
+
+    def settings(self) -> Mapping[str, object]:
+        return {"steps": [(type(step).__name__, dict(step.settings())) for step in self.chain.nodes]}
+
+    def open(self, ctx: Context) -> None:
+        self._steps = [(copy.copy if step.stateless else copy.deepcopy)(step) for step in self.chain.nodes]
+        self._contexts = [_StepContext(ctx, number) for number in range(len(self._steps))]
+        self._taken = [0] * len(self._steps)
+        self._first_open = 0
+        """The steps before this one feed nothing any more."""
+        with contextlib.ExitStack() as opened:
+            for step, context in zip(self._steps, self._contexts, strict=True):
+                step.node_options = dataclasses.replace(step.node_options, borrow=self.node_options.borrow)
+                step.open(context)
+                opened.callback(step.close)
+            self._opened = opened.pop_all()
+
+    def process(self, item: In) -> Iterable[Out]:
+        for context in self._contexts:
+            context.calls = 0
+        return self._feed(0, (item,))
+
+    def finish(self) -> Iterator[Out]:
+        for context in self._contexts:
+            context.calls = 0
+        for number, step in enumerate(self._steps):
+            if number >= self._first_open:
+                with contextlib.suppress(EndOfStream):
+                    yield from self._feed(number + 1, step.finish() or ())
+
+    def snapshot(self) -> Any:
+        return [None if step.stateless else step.snapshot() for step in self._steps], self._taken
+
+    def restore(self, state: Any) -> None:
+        states, self._taken = state
+        self._first_open = 0
+        for step, step_state in zip(self._steps, states, strict=True):
+            if not step.stateless:
+                step.restore(step_state)
+
+    def close(self) -> None:
+        self._opened.close()
+
+    def _feed(self, number: int, items: Iterable[Any]) -> Iterator[Any]:
+        if number == len(self._steps):
+            yield from items
+            return
+        step = self._steps[number]
+        for item in items:
+            if type(item) is To:
+                item = item.item
+            if type(item) is Many:
+                yield from self._feed(number, item.items)
+            elif type(item) is Reject:
+                yield item
+            else:
+                try:
+                    if step.input_limit != 0:
+                        yield from self._feed(number + 1, step.process(item) or ())
+                        self._contexts[number].calls += 1
+                        self._taken[number] += 1
+                    if self._taken[number] == step.input_limit:
+                        raise EndOfStream
+                except EndOfStream:
+                    self._first_open = max(self._first_open, number)
+                    raise
+
+
+def _is_simple(step: Node[Any, Any]) -> bool:
+    return type(step).process is Transform.process and type(step).finish is Node.finish and step.input_limit is None
+
+
+class _FusedTransforms(Transform[In, Out], Fuse[In, Out]):
+    def default_name(self) -> str:
+        return "Fuse"
+
+    def apply(self, item: Any) -> Any:
+        for step in self._steps:
+            item = step.apply(item)  # type: ignore[attr-defined]
+            if item is SKIP or type(item) is Reject:
+                break
+        return item

@@ -1,0 +1,23 @@
+"""The `headrace` command: its subcommands, and how their errors are shown."""
+
+from typing import Any
+
+import click
+
+from headrace.storage import HeadraceError
+
+from .run import run
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except HeadraceError as error:
+            raise click.ClickException("\n".join([str(error), *getattr(error, "__notes__", [])])) from error
+
+
+@click.group(cls=_Commands, commands=[run])
+@click.version_option(package_name="headrace")
+def main() -> None:
+    """Run graphs of Python steps on all cores."""

@@ -1,0 +1,60 @@
+"""Loading the flows that a job's file defines."""
+
+import inspect
+import runpy
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from headrace.engine import Flow
+
+_CONVERTED = {"int": int, "float": float, "Path": Path}
+
+
+def load_flows(file: Path, arguments: Sequence[str]) -> list[Flow[Any]]:
+    """Run the file, but not as `__main__`, and take its `flow`."""
+    sys.path.insert(0, str(file.resolve().parent))
+    sys.argv = [str(file), *arguments]
+    found = runpy.run_path(str(file), run_name="__headrace__").get("flow")
+    if found is None:
+        raise click.UsageError(f"{file} defines no `flow`: a flow, several, or a function that returns them")
+    if callable(found):
+        call = _bind(found, arguments, file)
+        found = found(*call.args, **call.kwargs)
+    flows = list(found) if isinstance(found, list | tuple) else [found]
+    if not flows or not all(isinstance(flow, Flow) for flow in flows):
+        raise click.UsageError(f"`flow` in {file} must give flows, which begin with a source, not {found!r}")
+    return flows
+
+
+def _bind(function: Callable[..., object], arguments: Sequence[str], file: Path) -> inspect.BoundArguments:
+    """Words go to the parameters in order, or by name as `--name value`."""
+    signature = inspect.signature(function)
+    parameters = signature.parameters
+    words, positional, named = iter(arguments), [], {}
+    try:
+        for word in words:
+            name, equals, value = word.removeprefix("--").partition("=")
+            name = name.replace("-", "_")
+            if word.startswith("--") and name in parameters:
+                named[name] = value if equals else "true" if _type(parameters[name]) is bool else next(words)
+            elif word.startswith("--") and not any(p.kind is p.VAR_POSITIONAL for p in parameters.values()):
+                raise TypeError(f"there is no option {word}")
+            else:
+                positional.append(word)
+        call = signature.bind(*positional, **named)
+        for name, given in call.arguments.items():
+            if isinstance(given, str) and (kind := _type(parameters[name])):
+                call.arguments[name] = click.BOOL(given) if kind is bool else kind(given)
+    except (TypeError, ValueError, StopIteration) as error:
+        raise click.UsageError(f"flow{signature} in {file}: {str(error) or f'{word} needs a value'}") from None
+    return call
+
+
+def _type(parameter: inspect.Parameter) -> Any:
+    """What the annotation, or else the default, says that a word must become."""
+    declared = parameter.annotation if parameter.annotation is not parameter.empty else type(parameter.default)
+    return {**_CONVERTED, "bool": bool}.get(getattr(declared, "__name__", declared))

@@ -1,0 +1,96 @@
+"""`headrace run`."""
+
+import logging
+import signal
+import sys
+import traceback
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from headrace.storage import HeadraceError
+
+if TYPE_CHECKING:
+    from headrace.engine import Report
+
+_FOLDER = click.Path(file_okay=False, path_type=Path)
+
+
+@click.command(context_settings={"ignore_unknown_options": True})
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+@click.option("--checkpoint", type=_FOLDER, help="Save progress here; the same command then carries on.")
+@click.option("--checkpoint-every", default=5.0, show_default=True, metavar="SECONDS")
+@click.option("--dead-letters", type=_FOLDER, help="Keep skipped items here.")
+@click.option("--max-errors", default=100, show_default=True, help="Fail when more items are skipped.")
+@click.option("--seed", type=click.IntRange(min=0))
+@click.option("--memory", type=int, metavar="BYTES", help="Bound the unread frames of all edges.")
+@click.option("--inline", is_flag=True, help="Run in this process, for a debugger.")
+@click.option("--quiet", is_flag=True, help="Show no progress and no summary.")
+def run(file: Path, arguments: tuple[str, ...], quiet: bool, **options: Any) -> None:
+    """Run the `flow` of FILE: a flow, several, or a function of ARGUMENTS that returns them.
+
+    The exit status is 0 if the job finished, 1 if it failed, 2 if the command or the graph was refused, and
+    128 plus the signal's number if it was stopped.
+    """
+    from headrace.engine import Carrier, GraphError
+
+    from .jobfile import load_flows
+
+    _log_to_stderr()
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        report = Carrier(*load_flows(file, arguments), progress=not quiet, **options).run()
+    except (KeyboardInterrupt, SystemExit) as stop:
+        status = 128 + signal.SIGINT if isinstance(stop, KeyboardInterrupt) else stop.code
+        if status in (128 + signal.SIGINT, 128 + signal.SIGTERM):
+            click.echo("Stopped." + (" The same command carries on." if options["checkpoint"] else ""), err=True)
+        sys.exit(status)
+    except click.ClickException:
+        raise
+    except Exception as error:
+        click.echo(_explain(error, file), err=True)
+        sys.exit(2 if isinstance(error, GraphError) else 1)
+    if not quiet and not report.already_finished:
+        _summarise(report)
+
+
+class _Stderr(logging.Handler):
+    """Looks up the stream for each line, because the live table redirects it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"headrace: {self.format(record)}", file=sys.stderr)
+
+
+def _log_to_stderr() -> None:
+    log = logging.getLogger("headrace")
+    log.addHandler(_Stderr())
+    log.propagate = False
+
+
+def _explain(error: Exception, file: Path) -> str:
+    """Our own errors speak for themselves. A user's comes with the traceback from where it was raised."""
+    notes = getattr(error, "__notes__", [])
+    if isinstance(error, HeadraceError):
+        return "\n".join([f"Error: {error}", *notes])
+    if notes and error.__cause__ is not None and type(error.__cause__).__name__ == "RemoteTraceback":
+        return "\n".join([str(error.__cause__).strip(), notes[-1]])
+    start = error.__traceback__
+    while start is not None and start.tb_frame.f_code.co_filename != str(file):
+        start = start.tb_next
+    return "".join(traceback.format_exception(type(error), error, start or error.__traceback__)).rstrip()
+
+
+def _summarise(report: "Report") -> None:
+    from rich.console import Console
+
+    from headrace.engine.progress import table
+
+    console = Console(stderr=True)
+    console.print(table(report.nodes, report.elapsed_s))
+    facts = [f"Finished in {report.elapsed_s:.1f} s"]
+    facts += ["resumed from the checkpoint"] if report.resumed else []
+    facts += [f"restarts: {report.restarts}"] if report.restarts else []
+    facts += [f"items skipped: {len(report.dead_letters)}"] if report.dead_letters else []
+    console.out("; ".join(facts) + ".", highlight=False)
