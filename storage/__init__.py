@@ -1,6 +1,6 @@
 """What Headrace keeps on disk. Nothing here knows about processes."""
 
+from .checkpoints import CheckpointStore
 from .errors import Code, HeadraceError, StatusError
 
-__all__ = ["Code", "HeadraceError", "StatusError"]
-CheckpointStore = None
+__all__ = ["CheckpointStore", "Code", "HeadraceError", "StatusError"]

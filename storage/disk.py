@@ -1,0 +1,115 @@
+"""The system calls that storage makes, in one place, so that tests can swap in a disk that loses writes."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from .errors import Code, StatusError
+
+_CODES = {
+    errno.ENOSPC: Code.RESOURCE_EXHAUSTED,
+    errno.EDQUOT: Code.RESOURCE_EXHAUSTED,
+    errno.EFBIG: Code.RESOURCE_EXHAUSTED,
+    errno.EACCES: Code.PERMISSION_DENIED,
+    errno.EPERM: Code.PERMISSION_DENIED,
+    errno.EROFS: Code.PERMISSION_DENIED,
+    errno.EEXIST: Code.INVALID_ARGUMENT,
+    errno.ENOTDIR: Code.INVALID_ARGUMENT,
+}
+
+
+def status_of(error: OSError, action: str) -> StatusError:
+    code = _CODES.get(error.errno or 0, Code.UNAVAILABLE)
+    return StatusError(code, f"cannot {action}: {error.strerror or error}")
+
+
+@contextlib.contextmanager
+def explained(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise status_of(error, action) from error
+
+
+class Disk:
+    """Nothing is durable until `sync` (a file's bytes) or `sync_folder` (its name)."""
+
+    def read(self, path: Path) -> bytes | None:
+        try:
+            return path.read_bytes()
+        except FileNotFoundError:
+            return None
+
+    def open(self, path: Path) -> int:
+        return os.open(path, os.O_WRONLY)
+
+    def create(self, path: Path, mode: int, like: Path) -> int:
+        """A new, empty file, with the permissions of `like` if that exists."""
+        self.remove(path)
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        with contextlib.suppress(OSError):
+            os.fchmod(fd, like.stat().st_mode & 0o777)
+        return fd
+
+    def write(self, fd: int, data: bytes, offset: int) -> None:
+        done = os.pwrite(fd, data, offset)
+        while done < len(data):
+            done += os.pwrite(fd, memoryview(data)[done:], offset + done)
+
+    def truncate(self, fd: int, size: int) -> None:
+        if os.fstat(fd).st_size != size:
+            os.ftruncate(fd, size)
+
+    def sync(self, fd: int) -> None:
+        os.fdatasync(fd)
+
+    def close(self, fd: int) -> None:
+        os.close(fd)
+
+    def rename(self, source: Path, target: Path) -> None:
+        os.replace(source, target)
+
+    def remove(self, path: Path) -> None:
+        if path.exists():
+            path.unlink()
+
+    def sync_folder(self, path: Path) -> None:
+        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)
+
+    def make_folder(self, path: Path, mode: int = 0o777) -> None:
+        if not path.is_dir():
+            self.make_folder(path.parent)
+            path.mkdir(mode, exist_ok=True)
+            self.sync_folder(path.parent)
+
+    def lock(self, path: Path, mode: int, wait_s: float) -> int | None:
+        """A descriptor that holds the lock until its last copy is closed, or None if another keeps it."""
+        fd = os.open(path, os.O_RDWR | os.O_CREAT, mode)
+        deadline = time.monotonic() + wait_s
+        with contextlib.ExitStack() as failure:
+            failure.callback(os.close, fd)
+            while True:
+                try:
+                    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    if time.monotonic() >= deadline:
+                        return None
+                    time.sleep(0.005)
+                else:
+                    failure.pop_all()
+                    return fd
+
+    def unlock(self, fd: int) -> None:
+        """Release a lock, even if a forked child has a copy of its descriptor."""
+        fcntl.flock(fd, fcntl.LOCK_UN)
+
+
+DISK = Disk()

@@ -1,0 +1,137 @@
+"""A durable journal: a mirror of some state, followed in the same file by a log of edits to it.
+
+Compaction writes a new file and renames it over the old, so a reader always finds a mirror with its own log
+and needs no lock. What opening can find:
+
+    no file                      nothing was stored
+    a torn last edit             never acknowledged, so dropped
+    a leftover NAME.writing      a compaction that was cut short, so removed
+    any other bad byte           DATA_LOSS, and nothing is changed
+    a newer format               FAILED_PRECONDITION, and nothing is changed
+"""
+
+import contextlib
+import os
+from pathlib import Path
+
+from . import records
+from .disk import DISK, Disk, explained, status_of
+from .errors import Code, StatusError
+from .records import SEAL_BYTES, Contents, Damaged
+
+_RESERVE = bytes(64 << 10)
+"""Zeros kept ahead of the log: syncing a write that does not grow the file spares a metadata commit."""
+
+
+def read_journal(path: Path, disk: Disk = DISK) -> Contents | None:
+    """What the journal holds now. Safe beside a writer."""
+    suspicion = None
+    while True:
+        with explained(f"read {path}"):
+            data = disk.read(path)
+        try:
+            return None if data is None else records.parse(data, path)
+        except Damaged as damage:
+            # A writer can overtake one read, which then shows a gap before a seal. Real damage stays put.
+            if damage.message == suspicion:
+                raise
+            suspicion = damage.message
+
+
+class Journal:
+    """The one writer of a journal. Call `recover` first; `append` needs a mirror, which `rewrite` makes."""
+
+    def __init__(self, path: Path, *, mode: int = 0o666, wait_s: float = 0, disk: Disk = DISK) -> None:
+        self.path = path
+        self._draft = path.with_suffix(".writing")
+        self._mode, self._disk = mode, disk
+        self._fd = -1
+        self._seal = b""
+        self._end = self._size = 0
+        self._unsettled = False
+        self._pid = os.getpid()
+        with explained(f"open {path.parent}"):
+            disk.make_folder(path.parent)
+            self._lock = disk.lock(path.with_suffix(".lock"), mode, wait_s)
+        if self._lock is None:
+            raise StatusError(
+                Code.FAILED_PRECONDITION,
+                f"{path.parent} is locked: another job or program is writing to it; wait for that one to end",
+            )
+
+    def recover(self) -> Contents | None:
+        """Read the journal, and make durable all that it shows: the last writer may have died before a sync."""
+        contents = read_journal(self.path, self._disk)
+        with explained(f"open {self.path}"):
+            self._disk.remove(self._draft)
+            if contents is not None:
+                self._adopt(self._disk.open(self.path), contents.seal, contents.end)
+                self._settle(seal_last=bool(contents.edits))
+        return contents
+
+    def append(self, edit: bytes) -> None:
+        """Add an edit, durably. After an error the journal is as it was, and can be used further."""
+        disk, fd = self._disk, self._fd
+        record = records.prefix(edit, self._seal) + edit
+        end = self._end + len(record) + SEAL_BYTES
+        try:
+            if self._unsettled:
+                self._settle()
+            self._unsettled = True
+            if end > self._size:
+                record += _RESERVE[: SEAL_BYTES if len(edit) > len(_RESERVE) // 4 else None]
+                self._size = self._end + len(record)
+            disk.write(fd, record, self._end)
+            disk.sync(fd)
+            disk.write(fd, self._seal, end - SEAL_BYTES)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                self._settle()
+            raise status_of(error, f"write to {self.path}") from error
+        self._end, self._unsettled = end, False
+
+    def rewrite(self, mirror: bytes) -> None:
+        """Replace mirror and log with a new mirror, durably. A crash or an error leaves the old or the new."""
+        disk, seal = self._disk, os.urandom(SEAL_BYTES)
+        head = records.header(seal) + records.prefix(mirror, seal)
+        with explained(f"write to {self.path}"):
+            with contextlib.ExitStack() as failure:
+                fd = disk.create(self._draft, self._mode, like=self.path)
+                failure.callback(disk.remove, self._draft)
+                failure.callback(disk.close, fd)
+                disk.write(fd, head, 0)
+                disk.write(fd, mirror, len(head))
+                disk.write(fd, seal, len(head) + len(mirror))
+                disk.sync(fd)
+                disk.rename(self._draft, self.path)
+                failure.pop_all()
+            self._adopt(fd, seal, len(head) + len(mirror) + SEAL_BYTES)
+            disk.sync_folder(self.path.parent)
+        self._unsettled = False
+
+    def close(self) -> None:
+        if self._lock is None:
+            return
+        lock, self._lock = self._lock, None
+        if self._pid == os.getpid():  # a forked child must leave its parent's file and lock alone
+            if self._size > self._end:
+                with contextlib.suppress(OSError):
+                    self._disk.truncate(self._fd, self._end)
+            self._disk.unlock(lock)
+        self._adopt(-1, b"", 0)
+        self._disk.close(lock)
+
+    def _adopt(self, fd: int, seal: bytes, end: int) -> None:
+        old, self._fd, self._seal, self._end, self._size, self._unsettled = self._fd, fd, seal, end, end, True
+        if old >= 0:
+            self._disk.close(old)
+
+    def _settle(self, seal_last: bool = False) -> None:
+        """Make the file on disk end with the last whole record."""
+        self._disk.truncate(self._fd, self._end)
+        self._size = self._end
+        self._disk.sync(self._fd)
+        self._disk.sync_folder(self.path.parent)
+        if seal_last:
+            self._disk.write(self._fd, self._seal, self._end - SEAL_BYTES)
+        self._unsettled = False
