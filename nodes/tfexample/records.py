@@ -1,0 +1,190 @@
+"""TFRecord framing on buffers, and `Records`, a batch of byte strings held in two arrays."""
+
+import itertools
+import operator
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+import numpy.typing as npt
+
+from headrace.engine import Code, StatusError
+
+MAX_RECORD_BYTES = 256 << 20
+HEADER_BYTES = 12
+FRAMING_BYTES = 16
+
+Buffer = bytes | bytearray | memoryview | npt.NDArray[np.uint8]
+
+
+class Records(Sequence[bytes]):
+    """Byte strings back to back: number `i` is `data[offsets[i]:offsets[i + 1]]`."""
+
+    __slots__ = ("data", "offsets")
+
+    def __init__(self, data: Buffer, offsets: npt.ArrayLike) -> None:
+        self.data = np.frombuffer(data, np.uint8)
+        self.offsets: npt.NDArray[np.int64] = np.ascontiguousarray(offsets, np.int64)
+        self.check()
+
+    def check(self) -> None:
+        """Kernels trust the offsets, so this comes before each."""
+        offsets = self.offsets
+        spans_data = offsets.ndim == 1 and len(offsets) and offsets[0] == 0 and offsets[-1] == len(self.data)
+        if not spans_data or (offsets[1:] < offsets[:-1]).any():
+            raise ValueError(f"the offsets of Records must rise from 0 to the {len(self.data)} bytes of data")
+
+    @classmethod
+    def pack(cls, records: Iterable[bytes]) -> "Records":
+        """Byte strings as `Records`. What is packed already is returned as it is."""
+        if isinstance(records, Records):
+            records.check()
+            return records
+        listed = records if isinstance(records, list) else list(records)
+        if set(map(type, listed)) - {bytes}:
+            listed = list(map(_as_bytes, listed))
+        ends = itertools.accumulate(map(len, listed), initial=0)
+        return cls(bytearray().join(listed), np.fromiter(ends, np.int64, len(listed) + 1))
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Records"]) -> "Records":
+        if len(parts) < 2:
+            return parts[0] if parts else cls.pack([])
+        starts = itertools.accumulate((len(part.data) for part in parts), initial=0)
+        ends = [part.offsets[1:] + start for part, start in zip(parts, starts, strict=False)]
+        return cls(np.concatenate([part.data for part in parts]), np.concatenate([[0], *ends]))
+
+    def tolist(self) -> list[bytes]:
+        data = self.data.tobytes()
+        return [data[start:end] for start, end in itertools.pairwise(self.offsets.tolist())]
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @overload
+    def __getitem__(self, index: int) -> bytes: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Records": ...
+    def __getitem__(self, index: int | slice) -> "bytes | Records":
+        """A record, or for a slice a view."""
+        picked = range(len(self))[index]
+        if isinstance(picked, int):
+            return self.data[self.offsets[picked] : self.offsets[picked + 1]].tobytes()
+        if picked.step != 1:
+            return Records.pack([self[i] for i in picked])
+        offsets = self.offsets[picked.start : picked.start + len(picked) + 1]
+        return Records(self.data[offsets[0] : offsets[-1]], offsets - offsets[0])
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self.tolist())
+
+    def __add__(self, other: Iterable[bytes]) -> "Records":
+        return Records.concatenate([self, Records.pack(other)])
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Records | list):
+            return NotImplemented
+        return len(self) == len(other) and all(map(operator.eq, self, other))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Records, (self.data, self.offsets)
+
+    def __repr__(self) -> str:
+        return f"<Records: {len(self)} in {len(self.data)} bytes>"
+
+
+def _as_bytes(record: object) -> bytes:
+    if not isinstance(record, bytes | bytearray | memoryview):
+        raise TypeError(f"a record is bytes, not {type(record).__name__}")
+    return bytes(record)
+
+
+class Extent(NamedTuple):
+    """The whole records at the start of a buffer."""
+
+    num_records: int
+    used_bytes: int
+    next_bytes: int
+    """What the record after them takes with its framing, or `HEADER_BYTES` if that is not known yet."""
+
+
+def measure(
+    buffer: Buffer,
+    *,
+    offset: int = 0,
+    final: bool = False,
+    max_records: int = sys.maxsize,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    source: str = "the stream",
+) -> Extent:
+    """Find where whole records end, verifying their lengths but not their payloads.
+
+    `buffer` starts at a record, `offset` bytes into `source`; `final` says that no bytes follow it. A fault
+    is raised only if it lies in the first record, so the records before it are delivered and the next call
+    reports it: damage or a cut is DATA_LOSS, and a length past the limit is RESOURCE_EXHAUSTED.
+    """
+    from . import framing
+
+    framed = np.frombuffer(buffer, np.uint8)
+    count, used, fault = framing.walk(framed, max_records, max_record_bytes)
+    left = len(framed) - used
+    size = int.from_bytes(framed[used : used + 8].data, "little")
+    if not count and fault == framing.BAD_LENGTH:
+        hint = "" if offset else "; is it a TFRecord file, and is its compression the one given?"
+        raise _loss(source, offset, f"has a damaged length{hint}")
+    if not count and fault == framing.TOO_LONG:
+        raise StatusError(
+            Code.RESOURCE_EXHAUSTED,
+            f"{source}: the record at offset {offset} has {size} bytes, "
+            f"more than max_record_bytes={max_record_bytes}",
+        )
+    if not count and final and left and max_records:
+        raise _loss(source, offset, f"is cut short after {left} bytes")
+    known = left >= HEADER_BYTES and fault == framing.WHOLE and count < max_records
+    return Extent(count, used, size + FRAMING_BYTES if known else HEADER_BYTES)
+
+
+def scan(
+    buffer: Buffer,
+    *,
+    offset: int = 0,
+    final: bool = False,
+    max_records: int = sys.maxsize,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    source: str = "the stream",
+) -> tuple[Records, int]:
+    """A copy of the whole records at the start of `buffer`, both checksums verified, and the bytes they took.
+
+    Arguments and faults are those of `measure`: call again on the rest until no record comes.
+    """
+    from . import framing
+
+    count, used, _ = measure(
+        buffer,
+        offset=offset,
+        final=final,
+        max_records=max_records,
+        max_record_bytes=max_record_bytes,
+        source=source,
+    )
+    data, offsets = np.empty(used - count * FRAMING_BYTES, np.uint8), np.empty(count + 1, np.int64)
+    sound = framing.unframe(np.frombuffer(buffer, np.uint8), data, offsets)
+    if count and not sound:
+        raise _loss(source, offset, "does not match its checksum")
+    size = int(offsets[sound])
+    return Records(data[:size], offsets[: sound + 1]), size + sound * FRAMING_BYTES
+
+
+def frame(records: Iterable[bytes]) -> memoryview:
+    """The bytes of a TFRecord file that holds `records`. Such pieces may be written one after another."""
+    from . import framing
+
+    packed = Records.pack(records)
+    framed = np.empty(len(packed.data) + len(packed) * FRAMING_BYTES, np.uint8)
+    framing.frame(packed.data, packed.offsets, framed)
+    return framed.data
+
+
+def _loss(source: str, offset: int, what: str) -> StatusError:
+    return StatusError(Code.DATA_LOSS, f"{source}: the record at offset {offset} {what}")
