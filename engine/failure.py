@@ -31,6 +31,8 @@ class Failure:
 
     @classmethod
     def capture(cls, error: BaseException, node: str, where: str, classes: Classes) -> "Failure":
+        if type(error) is RuntimeError and isinstance(error.__cause__, StopIteration):  # from a generator
+            error = error.__cause__
         summary = f"{type(error).__name__}: {error}"
         text = "".join(traceback.format_exception(error))
         if not isinstance(error, Exception) or isinstance(error, StopIteration):

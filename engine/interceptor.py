@@ -226,9 +226,10 @@ class Interceptor:
             try:
                 if whole:
                     items = list(inputs) if order.columns else positions
-                    yield from self._run_frame(items)
+                    yield from outbox.take(self._instances[0].process_frame(items) or (), self._emit)
+                    outbox.end_inputs(len(items))
                 else:
-                    yield from self._run_each(order, positions, inputs)
+                    yield from outbox.take(self._outputs(order, positions, inputs), self._emit)
                 return DONE, None
             except (*self._passes, ReplayError):
                 raise
@@ -268,30 +269,19 @@ class Interceptor:
             return positions
         return self._decoder.read(order.columns, self._spec.options.borrow and not own)
 
-    def _run_frame(self, items: Sequence[Any]) -> Waits:
-        add = self.outbox.add
-        for output in self._instances[0].process_frame(items) or ():
-            if not add(output):
-                yield from self._emit(output)
-        self.outbox.end_inputs(len(items))
-
-    def _run_each(self, order: Order, positions: Sequence[int], inputs: Iterator[Any]) -> Waits:
-        outbox, gauge = self.outbox, self._gauge
-        add, end, outputs = outbox.add, outbox.ends.append, outbox.items
-        numbered = zip(positions[outbox.done :], inputs, strict=False)
+    def _outputs(self, order: Order, positions: Sequence[int], inputs: Iterator[Any]) -> Iterator[Any]:
+        """Run the order's remaining inputs, marking in the outbox where each one ends."""
+        gauge, ends, outputs = self._gauge, self.outbox.ends, self.outbox.items
+        numbered = zip(positions[self.outbox.done :], inputs)  # noqa: B905
         call = self._callable(order)
         if self._single and order.kind == WORK:
             for gauge[0], item in numbered:
-                output = call(item)
-                if not add(output) and output is not SKIP:
-                    yield from self._emit(output)
-                end(len(outputs))
+                yield call(item)
+                ends.append(len(outputs))
         else:
             for gauge[0], item in numbered:
-                for output in call(item) or ():
-                    if not add(output):
-                        yield from self._emit(output)
-                end(len(outputs))
+                yield from () if (result := call(item)) is None else result
+                ends.append(len(outputs))
 
     def _callable(self, order: Order) -> Callable[[Any], Any]:
         """What to call for each of the order's remaining inputs."""

@@ -7,7 +7,7 @@ waits for credit, because whatever was appended is already covered.
 
 import bisect
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from .codec import Encoder, Holding
 from .failure import Failure
 from .keys import groups_of
 from .messages import DEAD_LETTER, RUNNING, Blocked, Credit, Mark, Message, Published, credit_cost
-from .node import Many, To
+from .node import SKIP, Many, To
 from .plan import Spec, Step
 from .replay import Replay
 
@@ -26,10 +26,20 @@ _FRAME_BYTES = 4 << 20
 _PICKLE_BYTES = 512 << 10
 """The most that a frame holds in its pickle, by estimate, as opposed to blocks of their own."""
 _FIELD_BYTES = 12
+_LENT = -(1 << 62)
 _NUMBERS = frozenset({int, float, bool, type(None), complex, np.int64, np.int32, np.float64, np.float32})
 
 Waits = Generator[None, None, None]
 """Work that yields whenever it needs a message from the router to go on."""
+
+
+def _unchanging_bytes(field: object) -> int:
+    """The size of bytes or of a tuple of numbers. Anything else is too large to fit."""
+    if type(field) is bytes:
+        return len(field)
+    if type(field) is tuple and _NUMBERS.issuperset(map(type, field)):
+        return _FIELD_BYTES * len(field)
+    return _PICKLE_BYTES
 
 
 class _Sealed(NamedTuple):
@@ -71,7 +81,7 @@ class Outbox:
         self._letters: dict[int, dict[str, Any]] = {}
         self._block_bytes = 0
         self._room = self._full_room = 0
-        """The bytes that `add` may still take, and what it began with."""
+        """The bytes that `take` may still take, and what it began with."""
         self._item_bytes = 4096.0
 
         self._done_before = 0
@@ -101,32 +111,41 @@ class Outbox:
         self.orders_started += 1
         self.on_active()
 
-    def add(self, item: Any) -> bool:
-        """Take a small, flat value, if there is room. If this refuses, use `emit`."""
-        kind = type(item)
-        if kind is dict:
-            item = item.copy()
-            fields = item.values()
-        elif kind is tuple:
-            fields = item
-        elif kind is list:
-            fields = item = item.copy()
-        else:
-            fields = (item,)
-        room = self._room - _FIELD_BYTES * (len(fields) + 1)
-        if room < 0:
-            return False
-        for field in fields:
-            kind = type(field)
-            if kind not in _NUMBERS:
-                if kind is not str and kind is not bytes:
-                    return False
-                room -= len(field)
-                if room < 0:
-                    return False
-        self._room = room
-        self.items.append(item)
-        return True
+    def take(self, outputs: Iterable[Any], other: Callable[[Any], Iterable[None]]) -> Waits:
+        """Take small, flat values while there is room, copying those that could change. `other` gets the rest."""
+        items, numbers, room = self.items, _NUMBERS, self._room
+        try:
+            for output in outputs:
+                kind = type(output)
+                if kind in numbers:
+                    left, item = room - _FIELD_BYTES, output
+                else:
+                    if kind is dict:
+                        item = output.copy()
+                        fields = item.values()
+                    elif kind is tuple:
+                        fields = item = output
+                    elif kind is list:
+                        fields = item = output.copy()
+                    else:
+                        fields, item = (output,), output
+                    left = room - _FIELD_BYTES * len(fields)
+                    for field in fields:
+                        if type(field) not in numbers:
+                            if type(field) is str:
+                                left -= len(field)
+                            elif (left := left - _unchanging_bytes(field)) <= 0:
+                                break
+                if left > 0:
+                    room = left - 1
+                    items.append(item)
+                elif output is not SKIP:
+                    self._room, room = room, _LENT
+                    yield from other(output)
+                    room = self._room
+        finally:
+            if room != _LENT:
+                self._room = room
 
     def emit(self, item: Any) -> Waits:
         """Take any output, waiting for credit if need be."""
@@ -146,7 +165,8 @@ class Outbox:
             return
         if self._full_room - self._room > self._pickle_bytes * 0.99:
             self.flush()
-            if port == 0 and self.add(item):
+            if port == 0:
+                yield from self.take((item,), self.emit)
                 return
         groups = b""
         for key, keyed_port in self._reader_keys:

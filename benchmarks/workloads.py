@@ -1,0 +1,95 @@
+"""The work that every contender does, and how the consumer touches each result."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+IMAGE = (3, 224, 224)
+BIG = (4 << 20,)
+BATCH = 32
+
+
+def image(index: int) -> Any:
+    return np.full(IMAGE, index % 1000, np.float32)
+
+
+def big(index: int) -> Any:
+    return np.full(BIG, index % 1000, np.float32)
+
+
+def tiny(index: int) -> dict[str, Any]:
+    return {"id": index, "score": index * 0.5, "label": "item"}
+
+
+def _spin(index: int, rounds: int) -> int:
+    total = 0
+    for step in range(rounds):
+        total += step ^ index
+    return total
+
+
+def cpu(index: int) -> int:
+    return _spin(index, 42_000)
+
+
+def uneven(index: int) -> int:
+    """One item in 50 costs 100 times more. Which ones follows no pattern that a round robin could fit."""
+    heavy = index % 50 == (index // 50 * 2654435761 >> 8) % 50
+    return _spin(index, 1_400_000 if heavy else 14_000)
+
+
+def centre(array: Any) -> Any:
+    return array - 128
+
+
+def scale(array: Any) -> Any:
+    return array * 0.5
+
+
+def all_stages(index: int) -> Any:
+    return scale(centre(image(index)))
+
+
+def stage_batch(number: int) -> Any:
+    """A whole batch at once, for the peers that have no collating of their own."""
+    batch = np.empty((BATCH, *IMAGE), np.float32)
+    for row in range(BATCH):
+        batch[row] = all_stages(number * BATCH + row)
+    return batch
+
+
+def _sum_arrays(results: Any) -> float:
+    total = 0.0
+    for array in results:
+        flat = np.asarray(array).reshape(-1)
+        total = total % 1e6 * 3 + float(flat[0]) + float(flat[-1])
+    return total
+
+
+def _sum_dicts(results: Any) -> int:
+    total = 0
+    for item in results:
+        total += item["id"]
+    return total
+
+
+@dataclass(frozen=True)
+class Workload:
+    make: Callable[[int], Any]
+    count: int
+    consume: Callable[[Any], object]
+    result_bytes: int
+    chunks: tuple[int, ...]
+    """The chunk sizes that are tried for the peers."""
+
+
+WORKLOADS = {
+    "image": Workload(image, 20_000, _sum_arrays, 602_112, (1, 4, 16)),
+    "big": Workload(big, 400, _sum_arrays, 16 << 20, (1,)),
+    "tiny": Workload(tiny, 4_000_000, _sum_dicts, 100, (1000, 4000, 16_000)),
+    "cpu": Workload(cpu, 3000, sum, 100, (4, 16, 64)),
+    "uneven": Workload(uneven, 3000, sum, 100, (1, 4, 25)),
+    "stages": Workload(stage_batch, 160, _sum_arrays, BATCH * 602_112, (1,)),
+}
