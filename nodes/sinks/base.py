@@ -1,0 +1,277 @@
+"""`FileSink`: files that hold each item once, whatever is killed.
+
+Where a file ends depends on its rows alone. A frame is encoded whole, and is halved whenever that could give
+another result than going row by row: when it fails, changes the layout, or passes the end of a file.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, Unpack
+
+from headrace.engine import (
+    Code,
+    Context,
+    GraphError,
+    Job,
+    Node,
+    NodeOptions,
+    Reject,
+    StatusError,
+    check_count,
+)
+
+from ..columns import Columns
+from .folder import OutputFolder
+
+FORMAT = 1
+_CONVERTERS = 2
+
+
+class SinkOptions(NodeOptions, total=False):
+    overwrite: bool
+    rows_per_file: int | None
+    bytes_per_file: int
+
+
+class Encoded(NamedTuple):
+    """Buffers for the spool, and what they count towards `bytes_per_file`."""
+
+    buffers: Sequence[Any]
+    size: int
+
+
+@dataclasses.dataclass
+class _Tail:
+    """The file that is being written."""
+
+    number: int = 0
+    rows: int = 0
+    size: int = 0
+    length: int = 0
+    """Of the spool, at the last snapshot."""
+
+
+class FileSink(Node[Any, Any]):
+    """A base for sinks. A kind sets `suffix` and defines `encode`; the other hooks are optional."""
+
+    suffix = ""
+    batch_types: tuple[type, ...] = (Columns,)
+    """Items of these types hold many rows. Any other item is one row."""
+    layout: Any = None
+    """Plain data that `encode` learns from the rows, such as column names. Assign to it; it is saved."""
+
+    outputs = ()
+    single_worker = True
+    survives_errors = True
+    draws_random = False
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        overwrite: bool = False,
+        rows_per_file: int | None = None,
+        bytes_per_file: int = 128 << 20,
+        **options: Unpack[NodeOptions],
+    ) -> None:
+        options.setdefault("borrow", True)
+        super().__init__(**options)
+        kind = type(self).__name__
+        if type(self).encode is FileSink.encode:
+            raise GraphError(f"{kind} does not define encode(rows)")
+        if "://" in str(folder):
+            raise GraphError(f"{kind} writes to a local folder, not to {folder}")
+        self.folder = Path(folder).expanduser().absolute()
+        self._overwrite = overwrite
+        self._most_rows = (
+            sys.maxsize if rows_per_file is None else check_count(kind, "rows_per_file", rows_per_file)
+        )
+        self._most_bytes = check_count(kind, "bytes_per_file", bytes_per_file)
+
+    def encode(self, rows: Sequence[Any]) -> bytes | Encoded:
+        """The bytes of these rows, one after another. It may be called again for the same rows."""
+        raise NotImplementedError
+
+    def encode_batch(self, batch: Any) -> bytes | Encoded:
+        """The same for an item of one of the `batch_types`, or for a slice of it."""
+        return self.encode(batch.rows() if isinstance(batch, Columns) else batch)
+
+    def header(self, rows: int) -> bytes:
+        """What a file starts with. It is written with 0, and again in place once the count is known."""
+        return b""
+
+    def convert(self, spool: Path, target: Path) -> None:
+        """Write the file `target` from a whole spool. Runs on a thread, perhaps beside another call."""
+        raise NotImplementedError
+
+    @property
+    def files_written(self) -> int:
+        """How many files of this epoch are full."""
+        return self._tail.number
+
+    def settings(self) -> Mapping[str, object]:
+        return {"suffix": self.suffix}
+
+    def claim(self, job: Job) -> contextlib.AbstractContextManager[object]:
+        return OutputFolder(self.folder, self.suffix, job).claim(self._overwrite)
+
+    def open(self, ctx: Context) -> None:
+        self._ctx = ctx
+        self._output = OutputFolder(self.folder, self.suffix, ctx.job)
+        self._output.enter()
+        self._tail, self._ended = _Tail(), False
+        self._file: BinaryIO | None = None
+        self._failure: OSError | None = None
+        self._pool = ThreadPoolExecutor(_CONVERTERS, "headrace-sink")
+        self._publishing: collections.deque[Future[None]] = collections.deque()
+        self._committed = 0
+
+    def process(self, item: Any) -> Iterator[Reject]:
+        return self._put(item, True) if isinstance(item, self.batch_types) else self._put([item], False)
+
+    def process_frame(self, items: Sequence[Any]) -> Iterator[Reject]:
+        if not any(issubclass(kind, self.batch_types) for kind in set(map(type, items))):
+            yield from self._put(items, False)
+            return
+        for are_batches, run in itertools.groupby(items, lambda item: isinstance(item, self.batch_types)):
+            for rows in run if are_batches else [list(run)]:
+                yield from self._put(rows, are_batches)
+
+    def finish(self) -> None:
+        if self._tail.rows and self._failure is None:
+            self._roll()
+        self._ended = True
+
+    def snapshot(self) -> dict[str, Any]:
+        if self._failure is not None:
+            raise self._failure
+        if self._file is not None:
+            with self._writing():
+                self._flush(self._file)
+            self._tail.length = self._file.tell()
+        return {"format": FORMAT, "tail": vars(self._tail), "ended": self._ended, "layout": self.layout}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if state["format"] > FORMAT:
+            raise StatusError(
+                Code.FAILED_PRECONDITION, "the sink's state is from a newer version of Headrace"
+            )
+        self._let_go()
+        self._tail, self._ended, self.layout = _Tail(**state["tail"]), state["ended"], state["layout"]
+        self._failure, self._committed = None, 0
+        self._output.rewind(self._ctx.epoch, self._tail.number, self._tail.length)
+        if self._tail.length:
+            self._file = self._output.spool(self._ctx.epoch, self._tail.number).open("r+b")
+            self._file.seek(self._tail.length)
+
+    def commit(self, state: dict[str, Any]) -> None:
+        epoch, files, pending = self._ctx.epoch, state["tail"]["number"], self._publishing
+        with self._writing():
+            for number in range(self._committed, files):
+                pending.append(
+                    self._pool.submit(self._publish, epoch, number, pending[-1] if pending else None)
+                )
+            self._committed = max(self._committed, files)
+            while pending and (state["ended"] or len(pending) > _CONVERTERS or pending[0].done()):
+                pending.popleft().result()
+            if state["ended"]:
+                self._output.end_epoch(epoch, files)
+
+    def close(self) -> None:
+        self._let_go()
+        self._pool.shutdown()
+
+    def _put(self, rows: Any, is_batch: bool) -> Iterator[Reject]:
+        count = rows.num_rows if isinstance(rows, Columns) else len(rows)
+        spans = [(0, count)] if count else []
+        while spans:
+            start, stop = spans.pop()
+            cut = start + self._most_rows - self._tail.rows
+            if cut >= stop:
+                span = rows if stop - start == count else _slice(rows, start, stop)
+                layout, alone = self.layout, stop - start == 1
+                try:
+                    data = self.encode_batch(span) if is_batch else self.encode(span)
+                    data = data if isinstance(data, Encoded) else Encoded((data,), memoryview(data).nbytes)
+                except Exception as error:
+                    if alone:
+                        self.layout = layout
+                        yield Reject(span if is_batch else span[0], error)
+                        continue
+                else:
+                    if alone or (self.layout == layout and self._tail.size + data.size < self._most_bytes):
+                        self._append(data, stop - start)
+                        continue
+                self.layout, cut = layout, (start + stop) // 2
+            spans += (cut, stop), (start, cut)
+
+    def _append(self, data: Encoded, rows: int) -> None:
+        if self._failure is not None:
+            return
+        tail = self._tail
+        tail.rows += rows
+        tail.size += data.size
+        try:
+            with self._writing():
+                if self._file is None:
+                    self._file = self._output.spool(self._ctx.epoch, tail.number).open("wb")
+                    self._file.write(self.header(0))
+                self._file.writelines(data.buffers)
+            if tail.rows >= self._most_rows or tail.size >= self._most_bytes:
+                self._roll()
+        except OSError as error:
+            # A full disk is no fault of the item, and must not be skipped: the next snapshot raises it.
+            self._failure = error
+            if not self.node_options.handles_errors:
+                raise
+
+    def _roll(self) -> None:
+        assert self._file is not None
+        with self._writing():
+            self._file.seek(0)
+            self._file.write(self.header(self._tail.rows))
+            self._flush(self._file)
+            self._file.close()
+        self._file, self._tail = None, _Tail(self._tail.number + 1)
+
+    def _flush(self, file: BinaryIO) -> None:
+        file.flush()
+        if self._ctx.job.checkpointed:
+            os.fsync(file.fileno())
+            if not self._tail.length:
+                self._output.sync()
+
+    def _publish(self, epoch: int, number: int, previous: Future[None] | None) -> None:
+        self._output.complete(epoch, number, None if type(self).convert is FileSink.convert else self.convert)
+        if previous is not None:
+            previous.result()
+        self._output.publish(epoch, number)
+
+    def _let_go(self) -> None:
+        """Stop touching files. What fails here is either past the last snapshot, or is committed again."""
+        while self._publishing:
+            self._publishing.popleft().exception()
+        if self._file is not None:
+            with contextlib.suppress(OSError):
+                self._file.close()
+            self._file = None
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno and not error.filename:
+                error.filename = str(self.folder)
+            raise
+
+
+def _slice(rows: Any, start: int, stop: int) -> Any:
+    return rows.take(slice(start, stop)) if isinstance(rows, Columns) else rows[start:stop]

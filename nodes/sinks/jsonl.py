@@ -1,0 +1,144 @@
+"""`WriteJsonl`: one JSON value a line.
+
+orjson writes NaN and infinity as null without a word, so output that holds a null has its floats checked.
+"""
+
+import dataclasses
+import datetime
+import decimal
+import itertools
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Unpack
+
+import numpy as np
+import orjson
+
+from headrace.engine import GraphError
+
+from ..columns import Columns
+from .base import FileSink, SinkOptions
+
+_OPTIONS = orjson.OPT_APPEND_NEWLINE | orjson.OPT_PASSTHROUGH_DATACLASS
+
+
+class WriteJsonl(FileSink):
+    """Each item, or each row of `Columns`, as a line of JSON. `nan="null"` allows NaN and infinity, as null."""
+
+    suffix = ".jsonl"
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        nan: Literal["raise", "null"] = "raise",
+        **options: Unpack[SinkOptions],
+    ) -> None:
+        super().__init__(folder, **options)
+        if nan not in ("raise", "null"):
+            raise GraphError(f"WriteJsonl: nan must be 'raise' or 'null', not {nan!r}")
+        self._refuses_nan = nan == "raise"
+
+    def encode(self, rows: Sequence[Any]) -> bytes:
+        data = self._lines(rows)
+        if self._refuses_nan and b"null" in data:
+            _check_finite(rows)
+        return data
+
+    def encode_batch(self, batch: Columns) -> bytes:
+        if any(column.dtype.hasobject for column in batch.values()):
+            return self.encode(batch.rows())
+        if self._refuses_nan:
+            _check_finite(list(batch.values()))
+        return self._lines(batch.rows())
+
+    def _lines(self, rows: Sequence[Any]) -> bytes:
+        try:
+            return b"".join(map(orjson.dumps, rows, itertools.repeat(_plain), itertools.repeat(_OPTIONS)))
+        except orjson.JSONEncodeError:
+            pass
+        try:
+            return b"".join([orjson.dumps(_spelled_out(row), _plain, _OPTIONS) for row in rows])
+        except orjson.JSONEncodeError as error:
+            raise TypeError(f"cannot write this as JSON: {error}") from None
+
+
+def _plain(value: Any) -> Any:
+    """What stands in JSON for a value that orjson does not know."""
+    match value:
+        case np.ndarray() | np.generic():
+            return _from_numpy(value)
+        case Mapping():
+            return dict(value)
+        case tuple():
+            return list(value)
+        case float():
+            return float(value)
+        case datetime.date():
+            return value.isoformat() if value == value else None  # pandas' NaT is a missing value
+        case decimal.Decimal():
+            return orjson.Fragment(str(value)) if value.is_finite() else math.nan
+        case os.PathLike():
+            return os.fspath(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    raise TypeError(f"JSON has no form for {type(value).__name__}; convert it in an earlier step")
+
+
+def _from_numpy(value: Any) -> Any:
+    dtype = value.dtype
+    if dtype.kind in "mcV" or dtype == np.longdouble:
+        raise TypeError(f"JSON has no form for the dtype {dtype}; convert it in an earlier step")
+    if dtype.kind == "M":
+        value = np.ma.filled(value, np.datetime64("NaT", "s"))
+        return np.where(np.isnat(value), None, np.datetime_as_string(value)).tolist()  # type: ignore[call-overload]
+    if type(value) is np.ndarray and value.ndim and value.size and dtype.kind in "biuf":
+        native = np.ascontiguousarray(value, dtype.newbyteorder("="))
+        return orjson.Fragment(orjson.dumps(native, option=orjson.OPT_SERIALIZE_NUMPY))
+    return value.tolist()
+
+
+def _spelled_out(value: Any) -> Any:
+    """The slow way: it keeps all the digits of an int beyond 64 bits, and says what cannot be written."""
+    if isinstance(value, dict):
+        for key in value:
+            if not isinstance(key, str):
+                raise TypeError(f"the keys of a JSON object are strings, so {key!r} would not read back")
+        return {str.__str__(key): _spelled_out(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [_spelled_out(part) for part in value]
+    if type(value) is int:
+        return orjson.Fragment(str(value))
+    try:
+        orjson.dumps(value, option=_OPTIONS)
+    except orjson.JSONEncodeError:
+        return value if isinstance(value, str) else _spelled_out(_plain(value))
+    return value
+
+
+def _check_finite(values: Sequence[Any]) -> None:
+    """Goes through nested values a level and a type at a time, which keeps the loops out of Python."""
+    kinds = set(map(type, values))
+    for kind in kinds:
+        if issubclass(kind, str | int | None):
+            continue
+        alike = values if len(kinds) == 1 else [value for value in values if type(value) is kind]
+        finite = True
+        if issubclass(kind, float | np.floating):
+            finite = all(map(math.isfinite, alike))
+        elif issubclass(kind, decimal.Decimal):
+            finite = all(map(kind.is_finite, alike))
+        elif issubclass(kind, np.ndarray):
+            finite = all(np.isfinite(np.ma.filled(a, 0)).all() for a in alike if a.dtype.kind == "f")
+            _check_finite([array.tolist() for array in alike if array.dtype.hasobject])
+        elif issubclass(kind, Mapping):
+            _check_finite(list(itertools.chain.from_iterable(map(kind.values, alike))))
+        elif issubclass(kind, list | tuple):
+            _check_finite(list(itertools.chain.from_iterable(alike)))
+        elif dataclasses.is_dataclass(kind):
+            _check_finite(list(map(_plain, alike)))
+        if not finite:
+            raise ValueError(
+                "JSON has no NaN or infinity; to write them as null, pass nan='null' to WriteJsonl"
+            )
