@@ -1,0 +1,166 @@
+"""Paddle's tree files: a run of records, each a 32-bit length and a protobuf of a key and a value.
+
+The format has no checksum, so we put two fields of our own in the metadata, which Paddle skips: 14 says that the
+item ids are text even if they look like numbers, and 15 ends the file with the CRC-32 of all bytes before it.
+"""
+
+import gzip
+import os
+import uuid
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from .errors import TreeError, TreeNotFound
+from .layout import Layout
+from .lookup import Array
+
+_HEIGHT, _BRANCH, _TEXT_ITEMS, _CHECKSUM = 1, 2, 14, 15
+_UNSET = -1
+_NODES_AT_ONCE = 1 << 15
+
+
+def read_tree(path: Path) -> Layout:
+    try:
+        if path.suffix == ".gz":
+            return _decode(np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8))
+        return _decode(np.fromfile(path, np.uint8))
+    except (FileNotFoundError, IsADirectoryError):
+        raise TreeNotFound(f"there is no tree file {path}") from None
+    except (TreeError, gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise TreeError(f"{path} is damaged or is no tree file: {error}") from None
+
+
+def write_tree(tree: Layout, path: Path) -> None:
+    """Replaces the file in one step."""
+    data = b"".join(_encode(tree))
+    data += zlib.crc32(data).to_bytes(4, "little")
+    staged = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with staged.open("wb") as file:
+            file.write(gzip.compress(data, 6, mtime=0) if path.suffix == ".gz" else data)
+            file.flush()
+            os.fsync(file.fileno())
+        staged.replace(path)
+    except OSError as error:
+        raise type(error)(error.errno, error.strerror, str(path)) from None
+    finally:
+        staged.unlink(missing_ok=True)
+
+
+def _decode(data: Array) -> Layout:
+    from . import decode
+
+    status, place, count = decode.count_records(data)
+    codes, ids, is_leaf = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count, bool)
+    bits, names = np.empty(count, np.uint32), np.zeros((2, count), np.int64)
+    meta = np.full(decode.META_FIELDS, _UNSET)
+    if status == decode.FINE:
+        status, place, count = decode.read_records(data, codes, ids, is_leaf, bits, names, meta)
+    if status != decode.FINE:
+        faults = {
+            decode.CUT: "runs past the end of the file",
+            decode.EMPTY: "has the length 0",
+            decode.GARBLED: "cannot be decoded",
+            decode.BAD_KEY: "has a key that is neither .tree_meta nor a code below 2**63",
+            decode.TOO_LARGE: "has an id of 2**63 or more",
+            decode.SECOND_META: "repeats the metadata",
+        }
+        raise TreeError(f"the record at byte {place} {faults[status]}")
+    if not count:
+        raise TreeError("it holds no nodes")
+    if meta[_CHECKSUM] not in (_UNSET, zlib.crc32(data[:-4].data)):
+        raise TreeError("its checksum does not match")
+    height, branch = int(meta[_HEIGHT]), int(meta[_BRANCH])
+    if _UNSET in (height, branch):
+        raise TreeError("its metadata, with the height and the branching factor, is missing")
+    if branch < 2:
+        raise TreeError(f"its branching factor is {branch}, and must be at least 2")
+
+    codes = codes[:count]
+    order = np.arange(count) if (codes[:-1] < codes[1:]).all() else np.argsort(codes)
+    is_leaf = is_leaf[order]
+    starts, lengths = names.take(order[is_leaf], axis=1)
+    items = None
+    if lengths.any():
+        items = np.empty(len(starts), np.int64)
+        if meta[_TEXT_ITEMS] == 1 or not decode.read_numbers(data, starts, lengths, items):
+            items = _texts(data, starts, lengths)
+    tree = Layout(branch, codes[order], ids[order], bits[order].view(np.float32), items)
+    if tree.height != height:
+        raise TreeError(f"its metadata gives the height {height}, but its nodes fill {tree.height} levels")
+    if is_leaf[: tree.first_leaf].any() or not is_leaf[tree.first_leaf :].all():
+        raise TreeError("the nodes that are marked as leaves are not those of the last level")
+    return tree
+
+
+def _texts(data: Array, starts: Array, lengths: Array) -> Array:
+    letters = np.zeros((len(starts), lengths.max()), np.uint8)
+    for column in range(letters.shape[1]):
+        letters[:, column] = np.where(column < lengths, data.take(starts + column, mode="clip"), 0)
+    return letters.view(f"S{letters.shape[1]}").ravel()
+
+
+# Many records are encoded at once, as a matrix with a row of byte values for each. Gaps in it hold _GAP.
+_GAP = -1
+
+
+def _encode(tree: Layout) -> Iterator[bytes]:
+    """All of the file but the checksum's four bytes."""
+    for start, end in ((0, tree.first_leaf), (tree.first_leaf, len(tree.codes))):
+        is_leaf = start == tree.first_leaf
+        for first in range(start, end, _NODES_AT_ONCE):
+            rows = np.arange(first, min(first + _NODES_AT_ONCE, end))
+            probabilities = _fixed(tree.probabilities[rows].astype("<f4"))
+            node = _join(b"\x08", _varint(tree.ids[rows]), bytes([0x10, is_leaf, 0x1D]), probabilities)
+            if is_leaf and tree.has_items:
+                node = _join(node, b"\x22", _sized(_text(tree.items[rows - start])))
+            yield _records(_text(tree.codes[rows]), node)
+    height, branch, text = (_varint(np.array([n])) for n in (tree.height, tree.branch, _has_text(tree)))
+    meta = _join(b"\x08", height, b"\x10", branch, bytes([_TEXT_ITEMS << 3]), text)
+    yield _records(_text(np.array([b".tree_meta"])), _join(meta, bytes([_CHECKSUM << 3 | 5, 0, 0, 0, 0])))[
+        :-4
+    ]
+
+
+def _has_text(tree: Layout) -> int:
+    return int(tree.items.dtype.kind == "S")
+
+
+def _records(keys: Array, values: Array) -> bytes:
+    pairs = _join(b"\x0a", _sized(keys), b"\x12", _sized(values))
+    records = _join(_fixed(_sizes(pairs).astype("<i4")), pairs)
+    return records[records != _GAP].astype(np.uint8).tobytes()
+
+
+def _join(*parts: bytes | Array) -> Array:
+    count = next(len(part) for part in parts if not isinstance(part, bytes))
+    matrices = [np.tile(np.frombuffer(p, np.uint8), (count, 1)) if isinstance(p, bytes) else p for p in parts]
+    return np.concatenate(matrices, axis=1, dtype=np.int16)
+
+
+def _sizes(matrix: Array) -> Array:
+    return np.asarray(np.count_nonzero(matrix != _GAP, axis=1))
+
+
+def _sized(matrix: Array) -> Array:
+    return _join(_varint(_sizes(matrix)), matrix)
+
+
+def _fixed(values: Array) -> Array:
+    return values.view(np.uint8).reshape(len(values), -1).astype(np.int16)
+
+
+def _text(values: Array) -> Array:
+    texts = values.astype("S")
+    lengths = np.char.str_len(texts)
+    letters = _fixed(texts)[:, : lengths.max()]
+    return np.where(np.arange(letters.shape[1]) < lengths[:, None], letters, _GAP)
+
+
+def _varint(values: Array) -> Array:
+    shifts = np.arange(0, max(1, int(values.max()).bit_length()), 7)
+    rest = values[:, None] >> shifts
+    return np.where((rest > 0) | (shifts == 0), rest & 0x7F | (rest > 0x7F) << 7, _GAP).astype(np.int16)

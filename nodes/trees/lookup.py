@@ -1,0 +1,57 @@
+"""Whole numbers as arrays, and finding many of them at once."""
+
+import operator
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+Array: TypeAlias = npt.NDArray[Any]
+
+ABSENT = -1
+_TABLE_SLACK = 4
+
+
+def integers(values: Any, what: str, signed: bool = True) -> Array:
+    """`values` as int64. Numbers from 2**63 on wrap round, so they match no id and no code."""
+    array = np.asarray(values)
+    if np.ma.is_masked(values):
+        raise TypeError(f"{what} must be whole numbers, but some are missing")
+    if array.size and array.dtype.kind not in "iu":
+        # numpy reads a list that mixes small numbers with ones past 2**63 as floats
+        try:
+            exact = [operator.index(value) for value in np.asarray(values, object).flat]
+            array = np.array(exact, np.int64 if min(exact) < 0 else np.uint64).reshape(array.shape)
+        except (TypeError, OverflowError) as error:
+            raise TypeError(f"{what} must be whole numbers of 64 bits: {error}") from None
+    if not signed and array.size and array.min() < 0:
+        raise TypeError(f"{what} cannot be negative, but one is {array.min()}")
+    return array.astype(np.int64, copy=False)
+
+
+class Lookup:
+    """The places of keys in an array: through a table if they are dense numbers, else by binary search."""
+
+    def __init__(self, keys: Array) -> None:
+        self._sorted: Array | None = None
+        if keys.dtype.kind == "i" and (span := int(keys.max()) - int(keys.min())) < _TABLE_SLACK * len(keys):
+            self._least = keys.min()
+            self._places = np.full(span + 2, ABSENT, np.int32)  # the last entry answers for all outside
+            self._places[keys - self._least] = places = np.arange(len(keys), dtype=np.int32)
+            repeats = keys[self._places[keys - self._least] != places]
+        else:
+            self._places = np.argsort(keys).astype(np.int32)
+            self._sorted = keys[self._places]
+            repeats = self._sorted[1:][self._sorted[1:] == self._sorted[:-1]]
+        self.repeated = repeats[:1].tolist()
+        """One key that occurs twice, if any does."""
+
+    def find(self, keys: Array) -> Array:
+        """For each key its place, or `ABSENT`."""
+        flat = keys.ravel()
+        if self._sorted is None:
+            places = self._places[np.minimum((flat - self._least).view(np.uint64), len(self._places) - 1)]
+        else:
+            nearest = np.minimum(self._sorted.searchsorted(flat), len(self._sorted) - 1)
+            places = np.where(self._sorted[nearest] == flat, self._places[nearest], np.int32(ABSENT))
+        return places.reshape(keys.shape)
