@@ -1,0 +1,197 @@
+"""Parsing Examples and SequenceExamples against a specification, as nodes and as calls."""
+
+import collections
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar, Unpack
+
+import numpy as np
+
+from headrace.engine import Code, Many, Node, NodeOptions, Reject, StatusError
+
+from .cells import BadRecord, Cells, Names
+from .fixed import FixedGroup
+from .records import Records
+from .specs import FixedLen, FixedLenSequence, Form, Sparse, Varying
+from .wire import Array
+
+Out = TypeVar("Out")
+Features = dict[str, Any]
+Serialized = bytes | bytearray | memoryview | Iterable[bytes]
+
+_ONE_RECORD = (bytes, bytearray, memoryview)
+_RECORDS_AT_ONCE = 256
+
+
+class SequenceFeatures(NamedTuple):
+    context: Features
+    feature_lists: Features
+    lengths: Features
+    """The true number of steps in each `FixedLenSequence` list."""
+
+
+class _Plan:
+    """How to read a specification from an Example, from a sequence's context, or from its lists."""
+
+    def __init__(self, spec: Mapping[str, Form], part: str) -> None:
+        for name, form in spec.items():
+            if not isinstance(name, str) or not isinstance(form, Form):
+                raise TypeError(
+                    f"a specification maps names to forms such as FixedLen, not {name!r} to {form!r}"
+                )
+            if part == "lists" and isinstance(form, FixedLen | Sparse):
+                raise ValueError(f"the feature list {name!r} must be FixedLenSequence, Ragged or VarLen")
+            if part != "lists" and isinstance(form, FixedLenSequence) and not form.allow_missing:
+                raise ValueError(
+                    f"{name!r} needs allow_missing=True: outside feature lists, missing means no rows"
+                )
+        self.described = {name: repr(form) for name, form in spec.items()}
+        self._lists = part == "lists"
+        self._blank = dict.fromkeys(spec)
+        self._varying = {name: form for name, form in spec.items() if isinstance(form, Varying)}
+        self._names = Names(
+            [*spec, *(key for name, form in self._varying.items() for key in form.keys(name))]
+        )
+        alike: dict[object, dict[str, FixedLen]] = collections.defaultdict(dict)
+        for name, form in spec.items():
+            if isinstance(form, FixedLen):
+                alike[form.shape, form.dtype][name] = form
+        self._groups = [FixedGroup(forms, self._names, part == "example") for forms in alike.values()]
+
+    def batch(self, data: Array, offsets: Array) -> tuple[Features, Features]:
+        """The features, and the lengths of those that were padded."""
+        cells, features, lengths = Cells(data, offsets, self._names, self._lists), self._blank.copy(), {}
+        for group in self._groups:
+            features.update(zip(group.names, group.read(cells), strict=True))
+        for name, form in self._varying.items():
+            read = form.read(name, cells)
+            features[name] = form.as_batch(read)
+            if isinstance(form, FixedLenSequence):
+                lengths[name] = read.row_lengths()
+        return features, lengths
+
+    def rows(self, data: Array, offsets: Array) -> list[Features]:
+        cells = Cells(data, offsets, self._names, self._lists)
+        rows = [self._blank.copy() for _ in range(cells.num_records)]
+        for group in self._groups:
+            block = group.read(cells).swapaxes(0, 1)
+            for number, row in enumerate(rows):
+                row.update(zip(group.names, block[number].flat if block.ndim == 2 else block[number]))  # noqa: B905
+        for name, form in self._varying.items():
+            for row, value in zip(rows, form.as_rows(form.read(name, cells)), strict=True):
+                row[name] = value
+        return rows
+
+
+class _Parse(Node[Serialized, Out]):
+    stateless = True
+    draws_random = False
+
+    def _batch(self, data: Array, offsets: Array) -> Out:
+        raise NotImplementedError
+
+    def _rows(self, data: Array, offsets: Array) -> list[Out]:
+        raise NotImplementedError
+
+    def __call__(self, item: Serialized) -> Out:
+        """Parse a record, or a batch of them, here and now."""
+        try:
+            if isinstance(item, _ONE_RECORD):
+                data = np.frombuffer(item, np.uint8)
+                return self._rows(data, np.array((0, len(data))))[0]
+            records = Records.pack(item)
+            return self._batch(records.data, records.offsets)
+        except BadRecord as bad:
+            raise _invalid(None if isinstance(item, _ONE_RECORD) else bad.args[0], bad) from None
+
+    def process(self, item: Serialized) -> Iterator[Any]:
+        if isinstance(item, _ONE_RECORD):
+            yield self(item)
+            return
+        records = Records.pack(item)
+        try:
+            parsed = self._batch(records.data, records.offsets)
+        except BadRecord:
+            yield from self._sift(records)
+        else:
+            yield parsed
+
+    def _sift(self, records: Records) -> Iterator[Any]:
+        """Reject each bad record alone, so that skipping it does not lose the rest of its batch."""
+        sound = []
+        for position, record in enumerate(records):
+            try:
+                self._batch(records.data, records.offsets[position : position + 2])
+                sound.append(record)
+            except BadRecord as bad:
+                yield Reject(record, _invalid(position, bad))
+        if sound:
+            yield self(sound)
+
+    def process_frame(self, items: Sequence[Serialized]) -> Iterator[Any]:
+        for start in range(0, len(items), _RECORDS_AT_ONCE):
+            some: Sequence[Any] = items[start : start + _RECORDS_AT_ONCE]
+            if (rows := self._rows_together(some)) is not None:
+                yield Many(rows)
+            else:
+                for item in some:
+                    yield from self.process(item)
+
+    def _rows_together(self, items: Sequence[Any]) -> list[Out] | None:
+        if not all(type(item) is bytes for item in items):
+            return None
+        records = Records.pack(items)
+        try:
+            return self._rows(records.data, records.offsets)
+        except BadRecord:
+            return None
+
+
+def _invalid(position: int | None, bad: BadRecord) -> StatusError:
+    where = "the record" if position is None else f"record {position} of the batch"
+    return StatusError(Code.INVALID_ARGUMENT, f"cannot parse {where}: {bad.args[1]}")
+
+
+class ParseExample(_Parse[Features]):
+    """Turns a serialized Example, or a batch of them, into a dict of arrays. It can also be called."""
+
+    def __init__(self, spec: Mapping[str, Form], **options: Unpack[NodeOptions]) -> None:
+        super().__init__(**options)
+        self._plan = _Plan(spec, "example")
+
+    def settings(self) -> Mapping[str, object]:
+        return {"spec": self._plan.described}
+
+    def _batch(self, data: Array, offsets: Array) -> Features:
+        return self._plan.batch(data, offsets)[0]
+
+    def _rows(self, data: Array, offsets: Array) -> list[Features]:
+        return self._plan.rows(data, offsets)
+
+
+class ParseSequenceExample(_Parse[SequenceFeatures]):
+    """Turns a serialized SequenceExample, or a batch of them, into `SequenceFeatures`. It can also be called."""
+
+    def __init__(
+        self,
+        context: Mapping[str, Form] | None = None,
+        feature_lists: Mapping[str, Form] | None = None,
+        **options: Unpack[NodeOptions],
+    ) -> None:
+        super().__init__(**options)
+        lists = feature_lists or {}
+        self._context, self._lists = _Plan(context or {}, "context"), _Plan(lists, "lists")
+        self._dense = [name for name, form in lists.items() if isinstance(form, FixedLenSequence)]
+
+    def settings(self) -> Mapping[str, object]:
+        return {"context": self._context.described, "feature_lists": self._lists.described}
+
+    def _batch(self, data: Array, offsets: Array) -> SequenceFeatures:
+        return SequenceFeatures(self._context.batch(data, offsets)[0], *self._lists.batch(data, offsets))
+
+    def _rows(self, data: Array, offsets: Array) -> list[SequenceFeatures]:
+        return [
+            SequenceFeatures(context, lists, {name: np.int64(len(lists[name])) for name in self._dense})
+            for context, lists in zip(
+                self._context.rows(data, offsets), self._lists.rows(data, offsets), strict=True
+            )
+        ]
