@@ -39,7 +39,7 @@ class CheckpointStore:
     def load(self) -> bytes | None:
         """The value last saved."""
         contents = read_journal(self._journal.path)
-        return None if contents is None else bytes(contents.mirror)
+        return None if contents is None or contents.mirror is None else bytes(contents.mirror)
 
     def save(self, value: bytes) -> None:
         """Durable on return."""

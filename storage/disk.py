@@ -38,9 +38,11 @@ def explained(action: str) -> Iterator[None]:
 class Disk:
     """Nothing is durable until `sync` (a file's bytes) or `sync_folder` (its name)."""
 
-    def read(self, path: Path) -> bytes | None:
+    def read(self, path: Path, offset: int = 0, size: int = -1) -> bytes | None:
         try:
-            return path.read_bytes()
+            with open(path, "rb", buffering=0) as file:
+                file.seek(offset)
+                return file.read(size)
         except FileNotFoundError:
             return None
 

@@ -23,19 +23,32 @@ _RESERVE = bytes(64 << 10)
 """Zeros kept ahead of the log: syncing a write that does not grow the file spares a metadata commit."""
 
 
-def read_journal(path: Path, disk: Disk = DISK) -> Contents | None:
-    """What the journal holds now. Safe beside a writer."""
-    suspicion = None
-    while True:
-        with explained(f"read {path}"):
-            data = disk.read(path)
-        try:
-            return None if data is None else records.parse(data, path)
-        except Damaged as damage:
-            # A writer can overtake one read, which then shows a gap before a seal. Real damage stays put.
-            if damage.message == suspicion:
-                raise
-            suspicion = damage.message
+def read_journal(path: Path, disk: Disk = DISK, known: Contents | None = None) -> Contents | None:
+    """What the journal holds now or, where possible, only what it has gained since `known`. Needs no lock."""
+    with explained(f"read {path}"):
+        if known is not None:
+            tail = disk.read(path, known.end) or b""
+            more = records.parse_more(memoryview(tail), known)
+            offset, prefix = known.landmark
+            same_file = disk.read(path, offset, len(prefix)) == prefix  # checked last: a file never returns
+            if same_file and tail.find(known.seal, more.end - known.end) < 0:
+                return more
+        suspicion = None
+        while (data := disk.read(path)) is not None:
+            try:
+                return records.parse(data, path)
+            except Damaged as damage:
+                # A writer can overtake one read, which then shows a gap before a seal. Real damage stays put.
+                if damage.message == suspicion:
+                    raise
+                suspicion = damage.message
+    return None
+
+
+def locked(folder: Path) -> StatusError:
+    return StatusError(
+        Code.FAILED_PRECONDITION, f"{folder} is locked: another job, node or program is writing to it"
+    )
 
 
 class Journal:
@@ -54,10 +67,7 @@ class Journal:
             disk.make_folder(path.parent)
             self._lock = disk.lock(path.with_suffix(".lock"), mode, wait_s)
         if self._lock is None:
-            raise StatusError(
-                Code.FAILED_PRECONDITION,
-                f"{path.parent} is locked: another job or program is writing to it; wait for that one to end",
-            )
+            raise locked(path.parent)
 
     def recover(self) -> Contents | None:
         """Read the journal, and make durable all that it shows: the last writer may have died before a sync."""

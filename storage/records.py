@@ -11,7 +11,7 @@ which nobody was told had succeeded.
 
 import struct
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .errors import Code, StatusError
@@ -25,12 +25,15 @@ _PREFIX = struct.Struct("<QI")
 
 @dataclass(frozen=True)
 class Contents:
-    """The whole records of a journal. `end` is where the next one goes."""
+    """Whole records of a journal. `mirror` is None if they carry on from an earlier reading."""
 
-    mirror: memoryview
+    mirror: memoryview | None
     edits: list[memoryview]
     seal: bytes
     end: int
+    """Where the next record goes."""
+    landmark: tuple[int, bytes]
+    """The offset and prefix of the last record, by which a reader knows the file again."""
 
 
 class Damaged(StatusError):
@@ -56,17 +59,25 @@ def parse(data: bytes, path: Path) -> Contents:
         )
     if version < 1:
         raise _damaged(path, len(_MAGIC))
-    view, offset, payloads = memoryview(data), _HEADER.size, []
-    while (start := offset + _PREFIX.size) <= len(data):
-        length, checksum = _PREFIX.unpack_from(data, offset)
-        payload = view[start : start + length]
-        if len(payload) < length or _checksum(payload, seal) != checksum:
+    start = Contents(None, [], seal, _HEADER.size, (0, b""))
+    found = parse_more(memoryview(data)[start.end :], start)
+    if not found.edits or data.find(seal, found.end) >= 0:
+        raise _damaged(path, found.end)
+    return replace(found, mirror=found.edits[0], edits=found.edits[1:])
+
+
+def parse_more(tail: memoryview, known: Contents) -> Contents:
+    """The whole records at the start of `tail`, which is the file from `known.end` on."""
+    offset, last, payloads = 0, 0, []
+    while (start := offset + _PREFIX.size) <= len(tail):
+        length, checksum = _PREFIX.unpack_from(tail, offset)
+        payload = tail[start : start + length]
+        if len(payload) < length or _checksum(payload, known.seal) != checksum:
             break
         payloads.append(payload)
-        offset = start + length + SEAL_BYTES
-    if not payloads or data.find(seal, offset) >= 0:
-        raise _damaged(path, offset)
-    return Contents(payloads[0], payloads[1:], seal, offset)
+        last, offset = offset, start + length + SEAL_BYTES
+    landmark = (known.end + last, bytes(tail[last : last + _PREFIX.size])) if payloads else known.landmark
+    return Contents(None, payloads, known.seal, known.end + offset, landmark)
 
 
 def _checksum(payload: bytes | memoryview, seal: bytes) -> int:

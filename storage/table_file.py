@@ -1,0 +1,98 @@
+"""A table kept in a journal: followed by any number of readers, and changed by one writer."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+from .changes import Change
+from .disk import DISK, Disk, explained
+from .errors import StatusError
+from .journal import Journal, locked, read_journal
+from .records import Contents
+from .table import PAGES, Table, encode_edit
+
+MIN_LOG_BYTES = 256 << 10
+"""A log is compacted once it is larger than both this and its mirror."""
+_DYING_WRITER_S = 10.0
+
+
+class Claim:
+    """The right to write to a store.
+
+    It is apart from the journal's lock because a job keeps it while the process that writes is replaced.
+    """
+
+    def __init__(self, folder: Path, disk: Disk = DISK) -> None:
+        with explained(f"write to {folder}"):
+            disk.make_folder(folder)
+            fd = disk.lock(folder / "attributes.claim", 0o666, 0)
+        if fd is None:
+            raise locked(folder)
+        self._fd, self._disk, self._pid = fd, disk, os.getpid()
+
+    def close(self) -> None:
+        if self._pid == os.getpid():
+            self._disk.unlock(self._fd)
+        self._disk.close(self._fd)
+
+
+class TableFile:
+    """It only reads until `start_writing`, for which someone must hold the folder's `Claim`."""
+
+    def __init__(self, folder: Path, disk: Disk = DISK) -> None:
+        self._path, self._disk = folder / "attributes.journal", disk
+        self._table = Table()
+        self._known: Contents | None = None
+        self._journal: Journal | None = None
+        self._writer: int | None = None
+        """The process whose table is known to equal the journal. Any failed write clears it."""
+        self._mirror_bytes = self._log_bytes = 0
+
+    def current(self) -> Table:
+        if self._writer != os.getpid():
+            known, self._known = self._known, None
+            contents = read_journal(self._path, self._disk, known)
+            self._table = self._table.updated(contents)
+            self._known = contents
+        return self._table
+
+    def start_writing(self) -> Table:
+        if self._journal is None:
+            self._journal = Journal(self._path, wait_s=_DYING_WRITER_S, disk=self._disk)
+        if self._writer is None:
+            self._known = None
+            contents = self._journal.recover()
+            self._table = self._table.updated(contents)
+            self._mirror_bytes = len(contents.mirror or b"") if contents else 0
+            self._log_bytes = sum(map(len, contents.edits)) if contents else 0
+            self._writer = os.getpid()
+        return self._table
+
+    def write(self, changes: list[Change], marks: dict[str, Any], encoded: bytes | None = None) -> None:
+        """Apply all of `changes` durably, or none. `encoded` is their JSON, if that is at hand."""
+        table = self.start_writing()
+        assert self._journal is not None
+        edit = encode_edit(encoded or changes, marks)
+        writer, self._writer = self._writer, None
+        if not self._mirror_bytes or self._log_bytes > max(self._mirror_bytes, MIN_LOG_BYTES):
+            self._compact(self._journal)
+        for change in changes:
+            table.apply(change)
+        table.marks.update(marks)
+        self._journal.append(edit)
+        self._log_bytes += len(edit)
+        self._writer = writer
+
+    def close(self) -> None:
+        if self._journal is not None:
+            with contextlib.closing(self._journal), contextlib.suppress(StatusError):  # the log has it all
+                # Replaying a change decodes its page, so even a short log would slow the next opening.
+                if self._writer == os.getpid() and self._table.hosts_changed > PAGES // 16:
+                    self._compact(self._journal)
+        self._journal, self._writer, self._known, self._table = None, None, None, Table()
+
+    def _compact(self, journal: Journal) -> None:
+        mirror = self._table.mirror()
+        journal.rewrite(mirror)
+        self._mirror_bytes, self._log_bytes, self._table.hosts_changed = len(mirror), 0, 0
