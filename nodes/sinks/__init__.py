@@ -1,6 +1,20 @@
 """Sinks that write folders of files, with each item once."""
 
 from .base import Encoded, FileSink, SinkOptions
+from .csv import WriteCsv, unguard_formula
 from .jsonl import WriteJsonl
+from .npy import WriteNpy
+from .parquet import WriteParquet
+from .tfrecord import WriteTFRecord
 
-__all__ = ["Encoded", "FileSink", "SinkOptions", "WriteJsonl"]
+__all__ = [
+    "Encoded",
+    "FileSink",
+    "SinkOptions",
+    "WriteCsv",
+    "WriteJsonl",
+    "WriteNpy",
+    "WriteParquet",
+    "WriteTFRecord",
+    "unguard_formula",
+]

@@ -95,11 +95,11 @@ class FileSink(Node[Any, Any]):
         )
         self._most_bytes = check_count(kind, "bytes_per_file", bytes_per_file)
 
-    def encode(self, rows: Sequence[Any]) -> bytes | Encoded:
+    def encode(self, rows: Sequence[Any]) -> bytes | memoryview | Encoded:
         """The bytes of these rows, one after another. It may be called again for the same rows."""
         raise NotImplementedError
 
-    def encode_batch(self, batch: Any) -> bytes | Encoded:
+    def encode_batch(self, batch: Any) -> bytes | memoryview | Encoded:
         """The same for an item of one of the `batch_types`, or for a slice of it."""
         return self.encode(batch.rows() if isinstance(batch, Columns) else batch)
 
@@ -110,6 +110,11 @@ class FileSink(Node[Any, Any]):
     def convert(self, spool: Path, target: Path) -> None:
         """Write the file `target` from a whole spool. Runs on a thread, perhaps beside another call."""
         raise NotImplementedError
+
+    @property
+    def converts(self) -> bool:
+        """Whether spools go through `convert`. If not, they are the files."""
+        return type(self).convert is not FileSink.convert
 
     @property
     def files_written(self) -> int:
@@ -249,7 +254,7 @@ class FileSink(Node[Any, Any]):
                 self._output.sync()
 
     def _publish(self, epoch: int, number: int, previous: Future[None] | None) -> None:
-        self._output.complete(epoch, number, None if type(self).convert is FileSink.convert else self.convert)
+        self._output.complete(epoch, number, self.convert if self.converts else None)
         if previous is not None:
             previous.result()
         self._output.publish(epoch, number)

@@ -1,0 +1,58 @@
+"""`WriteParquet`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Unpack
+
+from headrace.engine import Context, GraphError
+
+from ..columns import Columns
+from ..extras import require
+from .base import Encoded, FileSink, SinkOptions
+from .tables import as_mappings, fields_of
+
+_COMPRESSIONS = (None, "snappy", "zstd", "gzip", "lz4", "brotli")
+
+
+class WriteParquet(FileSink):
+    """Rows or `Columns` as Parquet. All files get one schema: the given one, or that of the first file's rows."""
+
+    suffix = ".parquet"
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        schema: Any = None,
+        compression: str | None = "snappy",
+        **options: Unpack[SinkOptions],
+    ) -> None:
+        super().__init__(folder, **options)
+        if compression not in _COMPRESSIONS:
+            raise GraphError(f"WriteParquet: compression must be one of {_COMPRESSIONS}, not {compression!r}")
+        self._given = None if schema is None else require("pyarrow", "arrow").schema(schema)
+        self._compression = compression
+
+    def settings(self) -> Mapping[str, object]:
+        return {"schema": {field.name: str(field.type) for field in self._given or ()}}
+
+    def open(self, ctx: Context) -> None:
+        require("pyarrow", "arrow")
+        from . import parquet_spool
+
+        self._spool = parquet_spool
+        super().open(ctx)
+
+    def encode(self, rows: Sequence[Any]) -> Encoded:
+        return self._record(fields_of(as_mappings(rows, self._given and self._given.names)))
+
+    def encode_batch(self, batch: Columns) -> Encoded:
+        return self._record(batch)
+
+    def convert(self, spool: Path, target: Path) -> None:
+        self._spool.convert(spool, target, self._compression)
+
+    def _record(self, fields: Mapping[str, Any]) -> Encoded:
+        encoded, self.layout = self._spool.record(fields, self._given, self.layout, self.files_written > 0)
+        return encoded

@@ -1,0 +1,48 @@
+"""What the sinks for tables share: rows as named fields."""
+
+import dataclasses
+import operator
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+
+def as_mappings(rows: Sequence[Any], names: Sequence[str] | None) -> Sequence[Mapping[str, Any]]:
+    """`names`, if the user gave them, are the fields of plain tuples and lists."""
+    return rows if set(map(type, rows)) == {dict} else [_as_mapping(row, names) for row in rows]
+
+
+def fields_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """The values of each field, in the order in which the fields appear. A missing value is None."""
+    fields = None
+    if len(set(map(len, rows))) == 1 and set(map(type, rows)) == {dict}:
+        try:
+            fields = {name: list(map(operator.itemgetter(name), rows)) for name in rows[0]}
+        except KeyError:
+            fields = None
+    if fields is None:
+        names = {name: None for row in rows for name in row}
+        fields = {name: [row.get(name) for row in rows] for name in names}
+    for name in fields:
+        if not isinstance(name, str):
+            raise TypeError(f"the name of a field must be a string, not {name!r}")
+    return fields
+
+
+def refuse_unknown(fields: Iterable[str], known: Collection[str], option: str) -> None:
+    if unknown := [name for name in fields if name not in known]:
+        raise ValueError(f"the field {unknown[0]!r} is not among {list(known)}; name all fields in {option}=")
+
+
+def _as_mapping(row: Any, names: Sequence[str] | None) -> Mapping[str, Any]:
+    if isinstance(row, Mapping):
+        return row
+    if dataclasses.is_dataclass(row):
+        return {field.name: getattr(row, field.name) for field in dataclasses.fields(row)}
+    if isinstance(row, tuple | list) and (names := getattr(row, "_fields", names)) is not None:
+        if len(row) != len(names):
+            raise ValueError(f"the row has {len(row)} values for the {len(names)} columns {list(names)}")
+        return dict(zip(names, row, strict=True))
+    raise TypeError(
+        f"a row is a dict, a dataclass or a named tuple, or a tuple if the columns are named, not "
+        f"{type(row).__name__}; for a list of rows, put Unbatch() before the sink"
+    )
