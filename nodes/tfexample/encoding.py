@@ -145,7 +145,7 @@ def _entries(name: str, column: Any, dtype: str | None) -> Records:
     flat = column.values if isinstance(column, RaggedArray) else column
     regular = isinstance(flat, np.ndarray) and flat.ndim and not np.ma.is_masked(flat)
     if not regular or (flat.dtype == object and not set(map(type, flat.flat)) <= {bytes, str}):
-        if isinstance(column, str | bytes | Mapping) or not hasattr(column, "__len__"):
+        if isinstance(column, str | bytes | Mapping) or not np.iterable(column):
             raise ValueError(
                 f"a batch holds an array, a list or a RaggedArray for it, not {type(column).__name__}"
             )

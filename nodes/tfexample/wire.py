@@ -38,12 +38,14 @@ def as_values(given: object, dtype: str | None = None) -> tuple[Array, str | Non
 
     Text becomes UTF-8 and floats are rounded to 32 bits. Any other change to a value is an error.
     """
+    if isinstance(given, bytes | str | bytearray | memoryview):
+        given = given.encode() if isinstance(given, str) else bytes(given)
     # Left to itself, numpy strips trailing zero bytes and turns numbers beside text into text.
-    array = np.asarray(given) if isinstance(given, np.ndarray | np.number) else np.array(given, object)
+    array = np.asarray(given, None if isinstance(given, np.ndarray | np.generic) else object)
     kinds = set(map(type, array.flat)) if array.dtype == object else {array.dtype.type}
     if not kinds and dtype is None:
         return array, None
-    if dtype in (None, "bytes") and all(issubclass(kind, bytes | str | bytearray) for kind in kinds):
+    if dtype in (None, "bytes") and all(issubclass(kind, bytes | str) for kind in kinds):
         texts = [text.encode() if isinstance(text, str) else bytes(text) for text in array.ravel().tolist()]
         return np.array(texts, object).reshape(array.shape), "bytes"
     numbers = not any(issubclass(kind, np.timedelta64) for kind in kinds)

@@ -1,0 +1,105 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from support import collect, under_kills
+
+from headrace.engine import Carrier, Code, StatusError, letter_files, read_letter
+from headrace.nodes import Batch, Columns, Source, Unbatch
+from headrace.nodes.tfexample import (
+    EncodeExample,
+    EncodeSequenceExample,
+    FixedLen,
+    FixedLenSequence,
+    ParseExample,
+    ParseSequenceExample,
+    Ragged,
+    Sparse,
+    VarLen,
+    encode_example,
+    encode_examples,
+)
+
+SPEC = {"id": FixedLen((), "int64"), "tags": Ragged("bytes")}
+
+
+def example(n):
+    return {"id": n, "tags": [b"t\0"] * (n % 3)}
+
+
+def plain(row):
+    return {name: value.tolist() for name, value in row.items()}
+
+
+def test_batches_under_kills():
+    rows = [example(n) for n in range(400)]
+    flow = Source(rows) | EncodeExample() | Batch(10) | ParseExample(SPEC, workers=2)
+    batches = under_kills(flow, at=[2, 15, 30])
+    assert [plain(row) for row in collect(Source(batches) | Unbatch(), inline=True)] == rows
+    assert batches[0]["id"].flags.writeable
+
+
+@pytest.mark.parametrize("inline", [True, False])
+def test_single_records_in_a_flow_equal_the_calls(inline):
+    spec = {
+        **SPEC,
+        "a": VarLen("int64"),
+        "b": FixedLenSequence((), "int64", allow_missing=True),
+        "c": Sparse("a", "b", "int64", 5),
+        "d": FixedLen([2], "float32", 0.5),
+    }
+    records = [encode_example({**example(n), "a": range(n % 4), "b": [n] * (n % 4)}) for n in range(1500)]
+    parse = ParseExample(spec)
+    rows = collect(Source(records) | parse, inline=inline)
+    assert len(rows) == len(records)
+    assert repr(rows[::29]) == repr([parse(record) for record in records[::29]])
+
+
+def test_the_records_before_a_bad_one_arrive():
+    records, seen = [encode_example(example(n)) for n in range(900)], []
+    records[700] = b"\xff"
+    with pytest.raises(StatusError, match="well-formed") as raised:
+        for row in Source(records) | ParseExample(SPEC, workers=2):
+            seen.append(row["id"])
+    assert (raised.value.code, seen) == (Code.INVALID_ARGUMENT, list(range(700)))
+
+
+def test_a_bad_record_costs_its_batch_nothing_else(tmp_path):
+    bad = [encode_example({"id": 0.5}), b"\xff"]
+    source = Source([[encode_example(example(1)), bad[0], encode_example(example(2)), bad[1]]])
+    with pytest.raises(StatusError, match="record 1 of the batch: feature 'id' holds float32"):
+        collect(source | ParseExample(SPEC), inline=True)
+    with Carrier(source | ParseExample(SPEC, on_error="skip"), dead_letters=tmp_path, inline=True) as carrier:
+        assert [batch["id"].tolist() for batch in carrier] == [[1, 2]]
+    assert [read_letter(path).item for path in letter_files(tmp_path)] == bad
+
+
+def test_columns_and_parsed_batches_encode_as_batches():
+    columns = Columns(id=np.arange(5000), tags=np.array([b"a", b"b"] * 2500, object))
+    flow = Source([columns]) | EncodeExample() | ParseExample(SPEC) | EncodeExample(batched=True)
+    assert collect(flow) == [encode_examples(columns)]
+
+
+def test_sequences_through_nodes():
+    items = [({"id": n}, {"steps": [[n, n]] * n}) for n in range(4)]
+    parse = ParseSequenceExample({"id": SPEC["id"]}, {"steps": FixedLenSequence([2], "int64")})
+    found = collect(
+        Source(items) | EncodeSequenceExample() | parse | EncodeSequenceExample() | parse, inline=True
+    )
+    assert [(plain(one.context), plain(one.feature_lists)) for one in found] == items
+    assert [one.lengths["steps"] for one in found] == [0, 1, 2, 3]
+
+
+def test_numba_is_needed_only_to_parse_and_its_absence_names_the_extra():
+    code = """
+import sys
+sys.modules["numba"] = None
+from headrace.nodes import FixedLen, ParseExample
+parse = ParseExample({"x": FixedLen((), "int64", 0)})
+print("built")
+parse(b"")
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.stdout == "built\n"
+    assert "pip install 'headrace[tfrecord]'" in result.stderr
