@@ -1,10 +1,9 @@
 """Changes that wait for a commit, and then reach a store exactly once.
 
 A snapshot closes the changes so far into a numbered block. A commit writes each block in one edit together with
-a mark that says whose block it was, so a repeated commit sees what is done.
+the writer's mark, which counts its blocks, so a repeated commit sees what is done.
 """
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -27,7 +26,7 @@ class StagedWriter:
         self._folder, self._writer = folder, writer
         self._file = TableFile(folder, disk)
         try:
-            self.restore({"series": None, "first": 0, "blocks": []})
+            self.restore({"first": 0, "blocks": []})
         except BaseException:
             self._file.close()
             raise
@@ -92,14 +91,11 @@ class StagedWriter:
 
     def snapshot(self) -> dict[str, Any]:
         if self._open:
-            self._series = self._series or os.urandom(8).hex()
             self._blocks.append(orjson.dumps(self._open))
             self._open, self._classes = [], {}
-        return {"series": self._series, "first": self._first, "blocks": list(self._blocks)}
+        return {"first": self._first, "blocks": list(self._blocks)}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._series: str | None = state["series"]
-        """Tells this pass's blocks from those of an earlier pass by the same writer."""
         self._first: int = state["first"]
         self._blocks: list[bytes] = list(state["blocks"])
         self._open: list[Change] = []
@@ -110,10 +106,10 @@ class StagedWriter:
         """Right for every key that has a holder by now. It may also list keys that have lost their last."""
 
     def commit(self, state: dict[str, Any]) -> None:
-        series, first = state["series"], state["first"]
-        for number in range(self._written(series, first), first + len(state["blocks"])):
+        first = state["first"]
+        for number in range(self._written(first), first + len(state["blocks"])):
             block = state["blocks"][number - first]
-            self._file.write(_decode(block), {self._writer: [series, number + 1]}, block)
+            self._file.write(_decode(block), {self._writer: number + 1}, block)
         self._forget_written()
 
     def close(self) -> None:
@@ -124,19 +120,18 @@ class StagedWriter:
         for host, row in rows.items():
             merged.setdefault(host, row).update(row)
 
-    def _written(self, series: str | None, at_least: int) -> int:
-        """How many blocks of the series the store has."""
-        marked, count = self._file.start_writing().marks.get(self._writer, (None, 0))
-        if (count := count if marked == series else 0) < at_least:
+    def _written(self, at_least: int) -> int:
+        """How many of this writer's blocks the store has."""
+        if (count := self._file.start_writing().marks.get(self._writer, 0)) < at_least:
             raise StatusError(
                 Code.DATA_LOSS,
                 f"the store in {self._folder} lacks changes that this job has made; "
                 "put the store back, or start the job afresh with a new checkpoint folder",
             )
-        return int(count)
+        return count
 
     def _forget_written(self) -> None:
-        written = self._written(self._series, self._first)
+        written = self._written(self._first)
         del self._blocks[: written - self._first]
         self._first = written
 

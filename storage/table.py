@@ -27,7 +27,7 @@ class Table:
     def __init__(self, mirror: bytes | memoryview | None = None) -> None:
         self.types: dict[str, str] = {}
         """Of the keys that some host has."""
-        self.marks: dict[str, Any] = {}
+        self.marks: dict[str, int] = {}
         """How far each node that writes here has come."""
         self.hosts_changed = 0
         self._holders: Counter[str] = Counter()
@@ -136,7 +136,7 @@ class Table:
         return page  # type: ignore[no-any-return]
 
 
-def encode_edit(changes: list[Change] | bytes, marks: dict[str, Any]) -> bytes:
+def encode_edit(changes: list[Change] | bytes, marks: dict[str, int]) -> bytes:
     """`changes` may be JSON already."""
     return orjson.dumps(
         {"changes": orjson.Fragment(changes) if type(changes) is bytes else changes, "marks": marks}

@@ -3,7 +3,6 @@
 import contextlib
 import os
 from pathlib import Path
-from typing import Any
 
 from .changes import Change
 from .disk import DISK, Disk, explained
@@ -69,7 +68,7 @@ class TableFile:
             self._writer = os.getpid()
         return self._table
 
-    def write(self, changes: list[Change], marks: dict[str, Any], encoded: bytes | None = None) -> None:
+    def write(self, changes: list[Change], marks: dict[str, int], encoded: bytes | None = None) -> None:
         """Apply all of `changes` durably, or none. `encoded` is their JSON, if that is at hand."""
         table = self.start_writing()
         assert self._journal is not None
