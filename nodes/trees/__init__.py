@@ -5,5 +5,16 @@ from .build import build_tree
 from .errors import TreeError, TreeNotFound
 from .index import IndexNode, TreeIndex
 from .sample import TreeSample
+from .slots import ReadSlots, Slot
 
-__all__ = ["BeamSearch", "IndexNode", "TreeError", "TreeIndex", "TreeNotFound", "TreeSample", "build_tree"]
+__all__ = [
+    "BeamSearch",
+    "IndexNode",
+    "ReadSlots",
+    "Slot",
+    "TreeError",
+    "TreeIndex",
+    "TreeNotFound",
+    "TreeSample",
+    "build_tree",
+]

@@ -64,17 +64,18 @@ def draw(
             table = 1 if positive == levels[level, 3] else 0
             drawn[n, at], labels[n, at] = positive, 1
             at += 1
-            end = at + levels[level, 2]
-            while at < end:
-                state += _STEP
-                pick = start + int(_fraction(state) * width)
-                if weighted:
+            for _ in range(levels[level, 2]):
+                negative = positive
+                while negative == positive:
                     state += _STEP
-                    if _fraction(state) >= odds[table, pick]:
-                        pick = start + aliases[table, pick]
-                drawn[n, at], labels[n, at] = ids[pick], 0
-                if ids[pick] != positive:
-                    at += 1
+                    pick = start + int(_fraction(state) * width)
+                    if weighted:
+                        state += _STEP
+                        if _fraction(state) >= odds[table, pick]:
+                            pick = start + aliases[table, pick]
+                    negative = ids[pick]
+                drawn[n, at], labels[n, at] = negative, 0
+                at += 1
             row = parents[row]
 
 

@@ -79,10 +79,10 @@ def _decode(data: Array) -> Layout:
     if branch < 2:
         raise TreeError(f"its branching factor is {branch}, and must be at least 2")
 
-    codes = codes[:count]
-    order = np.arange(count) if (codes[:-1] < codes[1:]).all() else np.argsort(codes)
+    order = slice(count) if (codes[: count - 1] < codes[1:count]).all() else np.argsort(codes[:count])
     is_leaf = is_leaf[order]
-    starts, lengths = names.take(order[is_leaf], axis=1)
+    leaves = slice(is_leaf.argmax(), count) if isinstance(order, slice) else order[is_leaf.argmax() :]
+    starts, lengths = names[0, leaves], names[1, leaves]
     items = None
     if lengths.any():
         items = np.empty(len(starts), np.int64)

@@ -116,9 +116,11 @@ def _parent_rows(codes: Array, branch: int) -> Array:
         raise TreeError(f"two nodes have the code {codes[repeated[0]]}")
     if codes[0] != 0:
         raise TreeError("the root, with code 0, is missing")
-    wanted = (codes[1:] - 1) // branch
-    parents = np.full(len(codes), ABSENT, np.int32)
-    parents[1:] = np.cumsum(np.diff(wanted, prepend=0) > 0, dtype=np.int32)
+    wanted = codes[1:] - 1
+    wanted //= branch
+    parents = np.zeros(len(codes), np.int32)
+    parents[0] = ABSENT
+    np.cumsum(wanted[1:] != wanted[:-1], dtype=np.int32, out=parents[2:])
     # Nodes that have children are the first rows, so the n-th distinct parent must be row n.
     if not np.array_equal(codes[parents[1:]], wanted):
         if len(orphans := np.flatnonzero(~np.isin(wanted, codes))):

@@ -15,7 +15,7 @@ _TABLE_SLACK = 4
 def integers(values: Any, what: str, signed: bool = True) -> Array:
     """`values` as int64. Numbers from 2**63 on wrap round, so they match no id and no code."""
     array = np.asarray(values)
-    if np.ma.is_masked(values):
+    if array is not values and np.ma.is_masked(values):
         raise TypeError(f"{what} must be whole numbers, but some are missing")
     if array.size and array.dtype.kind not in "iu":
         # numpy reads a list that mixes small numbers with ones past 2**63 as floats

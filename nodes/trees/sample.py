@@ -218,10 +218,11 @@ def _like(original: Any, column: Array) -> list[Any]:
 
 
 def _copies(value: Any, count: int) -> list[Any]:
-    if isinstance(value, _IMMUTABLE):
+    flat = type(value) in (list, tuple) and all(isinstance(part, _IMMUTABLE) for part in value)
+    if isinstance(value, _IMMUTABLE) or (flat and type(value) is tuple):
         return [value] * count
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return [value.copy() for _ in range(count)]
-    if type(value) is list and all(isinstance(part, _IMMUTABLE) for part in value):
+    if flat:
         return list(map(list.copy, itertools.repeat(value, count)))
     return [copy.deepcopy(value) for _ in range(count)]

@@ -1,0 +1,113 @@
+"""`ReadSlots`: Paddle's slot text. A line holds, for each slot, a count and then that many values."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+import numpy as np
+
+from headrace.engine import GraphError
+
+from ..columns import Columns
+from ..readers.files import InputFile, Paths
+from ..readers.streams import Block, Pieces, skip
+from ..readers.text import BadRow, BadValue, TextOptions, TextReader, lines_of
+from .piping import piped
+
+_MOST_PADDING = 1 << 16
+_DTYPES: dict[type, type] = {int: np.int64, float: np.float64, str: object}
+
+
+@dataclass(frozen=True)
+class Slot:
+    """`sparse` drops zeros, as Paddle does where `lod_level` is not 0, and leaves one if nothing else remains."""
+
+    kind: type = int
+    sparse: bool = False
+
+
+class ReadSlots(TextReader):
+    """Each line as a dict from a slot's name to the list of its values.
+
+    `slots` lists the names of integer slots, or maps names to `int`, `float`, `str` or a `Slot`. In a batch
+    each slot is a matrix, padded with zeros. `pipe_command` filters each file, and must repeat its output.
+    """
+
+    def __init__(
+        self,
+        files: Paths,
+        slots: Iterable[str] | Mapping[str, type | Slot],
+        pipe_command: str | None = None,
+        pad_short: bool = False,
+        **options: Unpack[TextOptions],
+    ) -> None:
+        names = [slots] if isinstance(slots, str) else list(slots)
+        if not names or len(set(names)) < len(names):
+            raise GraphError(f"ReadSlots needs at least one slot, and each name once, not {names}")
+        kinds = [slots[name] if isinstance(slots, Mapping) else int for name in names]
+        self._slots = {
+            name: k if isinstance(k, Slot) else Slot(k) for name, k in zip(names, kinds, strict=True)
+        }
+        for name, slot in self._slots.items():
+            if slot.kind not in ((int, float) if slot.sparse else _DTYPES):
+                raise GraphError(
+                    f"ReadSlots: the slot {name!r} must hold int, float or dense str, not {slot}"
+                )
+        self._command = None if pipe_command in (None, "", "cat") else pipe_command
+        self._pad_short = pad_short
+        super().__init__(files, **options)
+
+    def settings(self) -> Mapping[str, object]:
+        slots = [[name, slot.kind.__name__, slot.sparse] for name, slot in self._slots.items()]
+        return {"slots": slots, "pipe_command": self._command, "pad_short": self._pad_short}
+
+    def content(self, file: InputFile, start: int) -> Pieces:
+        if self._command is None:
+            return super().content(file, start)
+        return skip(piped(self._command, file, super().content(file, 0), self.piece_bytes), start)
+
+    def parse_all(self, block: Block) -> Iterable[Any]:
+        return self.outputs([self.parse_line(line, None) for line in lines_of(block)], None)
+
+    def parse_line(self, line: str, header: Any) -> dict[str, list[Any]]:
+        words, end, record = line.split(), 0, {}
+        for name, slot in self._slots.items():
+            if end >= len(words):
+                raise BadRow(f"the line ends before the slot {name!r}")
+            count = int(words[end]) if words[end].isdecimal() else 0
+            if not count:
+                raise BadValue(f"the slot {name!r} must begin with a count above 0, not {words[end]!r:.40}")
+            start, end = end + 1, end + 1 + count
+            try:
+                values = list(map(slot.kind, words[start:end]))
+                if slot.kind is int and values and max(map(abs, values)) >> 63:
+                    values = list(map(_wrapped, values))
+            except ValueError as error:
+                raise BadValue(f"the slot {name!r} holds a bad value: {error}") from None
+            if end > len(words):
+                if not self._pad_short or end - len(words) > _MOST_PADDING:
+                    raise BadRow(
+                        f"the slot {name!r} announces {count} values, but has {len(values)}; "
+                        f"pad_short=True fills in up to {_MOST_PADDING} zeros"
+                    )
+                values += [slot.kind()] * (end - len(words))
+            if slot.sparse:
+                values = [value for value in values if not abs(value) < 1e-6] or [slot.kind()]
+            record[name] = values
+        return record
+
+    def batch(self, rows: list[Any], header: Any) -> Columns:
+        columns = {}
+        for name, slot in self._slots.items():
+            lists = [row[name] for row in rows]
+            lengths = np.array(list(map(len, lists)))
+            columns[name] = matrix = np.full((len(rows), lengths.max()), slot.kind(), _DTYPES[slot.kind])
+            matrix[np.arange(lengths.max()) < lengths[:, None]] = [value for each in lists for value in each]
+        return Columns(columns)
+
+
+def _wrapped(value: int) -> int:
+    """Paddle reads unsigned numbers, and hands them on as signed ones."""
+    if not -(2**63) <= value < 2**64:
+        raise ValueError(f"{value} does not fit 64 bits")
+    return value - 2**64 if value >= 2**63 else value
