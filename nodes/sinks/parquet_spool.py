@@ -61,7 +61,7 @@ def _widened(known: pa.Schema, new: pa.Schema, frozen: bool) -> pa.Schema:
     try:
         wide = pa.unify_schemas([known, new], promote_options="permissive")
     except pa.ArrowException as error:
-        raise TypeError(f"a field changes its type: {error}") from None
+        raise TypeError(f"{error}; convert it, or give WriteParquet a schema=") from None
     types = {field.name: field.type for field in known}
     for field in new:
         before, after = types.get(field.name), wide.field(field.name).type
