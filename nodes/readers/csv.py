@@ -1,0 +1,232 @@
+"""`ReadCsv`.
+
+The csv module says what a record means. Two faster ways give the same for blocks without surprises: splitting
+text that has no quotes, and pyarrow, if it is installed and the work is worth loading it.
+"""
+
+import codecs
+import csv
+import dataclasses
+import functools
+import importlib.util
+import io
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Unpack
+
+import numpy as np
+
+from headrace.engine import Code, GraphError, Many, StatusError, check_count
+
+from ..columns import Columns
+from .csv_header import UnclearHeader, find_header, long_fields
+from .csv_quotes import QUOTE, quoted_spans, regular_quotes
+from .fields import Field, Types, check_names, in_batches, to_rows
+from .files import Paths, damaged
+from .streams import Block, Scan
+from .text import BadRow, TextOptions, TextReader, line_ends, lines_of, packed, records_between
+
+_SAMPLE_BYTES = 64 << 10
+_ARROW_FROM_BYTES = 2 << 20
+
+
+class ReadCsv(TextReader):
+    """Each row as a dict. Values are text unless `types`, such as `{"user_id": int}`, says otherwise.
+
+    The delimiter and a title above the header are found for each file, unless `delimiter` or `skip_lines` is
+    given. `names` is for files without a header, and `columns` picks some.
+    """
+
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        types: Types | None = None,
+        columns: Iterable[str] | None = None,
+        names: Iterable[str] | None = None,
+        delimiter: str | None = None,
+        skip_lines: int | None = None,
+        decimal: str = ".",
+        **options: Unpack[TextOptions],
+    ) -> None:
+        if delimiter is not None and (len(delimiter.encode()) != 1 or delimiter in '"\r\n'):
+            raise GraphError(f"ReadCsv: delimiter must be one ASCII character, not {delimiter!r}")
+        if decimal not in (".", ","):
+            raise GraphError(f"ReadCsv: decimal must be '.' or ',', not {decimal!r}")
+        self._types = {name: Field("ReadCsv", name, kind, decimal) for name, kind in (types or {}).items()}
+        self._columns = check_names("ReadCsv", "columns", columns)
+        self._names = check_names("ReadCsv", "names", names)
+        self._delimiter, self._decimal = delimiter, decimal
+        self._skip_lines = None if skip_lines is None else check_count("ReadCsv", "skip_lines", skip_lines, 0)
+        self._layouts: dict[tuple[str | None, ...], dict[int, Field]] = {}
+        super().__init__(paths, **options)
+
+    def settings(self) -> Mapping[str, object]:
+        return {
+            "types": {name: repr(field) for name, field in self._types.items()},
+            "columns": self._columns,
+            "names": self._names,
+            "delimiter": self._delimiter,
+            "skip_lines": self._skip_lines,
+            "decimal": self._decimal,
+        }
+
+    def read_header(self, block: Block, final: bool) -> tuple[Any, int, int] | None:
+        if (mark := super().read_header(block, final)) is None:
+            return None
+        data, skipped = block.data[mark[1] :], self._skip_lines or 0
+        ends = np.concatenate(([0], line_ends(data, final)))
+        if not final and (len(ends) < skipped + 3 or ends[-1] - ends[skipped] < _SAMPLE_BYTES):
+            return None
+        skipped = min(skipped, len(ends) - 1)
+        sample = data[ends[skipped] : ends[-1]].decode(errors="surrogateescape")
+        wanted = [*self._types, *(self._columns or ())]
+        try:
+            header, lines = find_header(
+                sample, skipped, self._delimiter, self._names, wanted, self._skip_lines is None
+            )
+            if not final and (lines == len(ends) - 1 or not header["names"]):
+                return None
+            top = data[ends[max(0, lines - 1)] : ends[lines]].decode(errors="replace")
+            self._check_header(header, wanted, lines)
+        except UnclearHeader as unclear:
+            raise StatusError(Code.INVALID_ARGUMENT, f"{block.name}: {unclear}") from None
+        if not self._names and lines == len(ends) - 1:  # an open quote may have made a header of everything
+            whole = self.scan(
+                dataclasses.replace(block, header={**header, "spaced": False}, data=data), final
+            )
+            if whole.error:
+                raise whole.error
+        fields = top.rstrip().split(header["delimiter"])[1:]
+        header["spaced"] = not self._names and bool(fields) and all(f.startswith(" ") for f in fields)
+        return header, mark[1] + int(ends[lines]), lines
+
+    def _check_header(self, header: dict[str, Any], wanted: list[str], line: int) -> None:
+        names = [name for name in header["names"] if name is not None]
+        if re.search("[\0\udc80-\udcff]", "".join(names)):
+            raise UnclearHeader(
+                f"line {line} is not UTF-8; name the file's encoding, such as encoding='cp1252'"
+            )
+        if names and (missing := [name for name in wanted if name not in names]):
+            raise UnclearHeader(
+                f"there is no column {missing[0]!r}; the header in line {line} has {names[:50]}"
+            )
+
+    def scan(self, block: Block, final: bool) -> Scan:
+        data, delimiter = block.data, block.header["delimiter"].encode()
+        ends = all_ends = line_ends(data, final)
+        quotes = quoted_spans(data, delimiter, block.header["spaced"]) if QUOTE in data else ends[:0]
+        if len(quotes):
+            ends = ends[quotes.searchsorted(ends) % 2 == 0]
+        scan = records_between(data, ends, all_ends, b" \t" + delimiter)
+        if final and len(quotes) % 2:
+            line = block.line + all_ends.searchsorted(scan.used, "right")
+            cause = f"the file ends inside a quote that opens in the row of line {line}"
+            scan.error = damaged(block.name, block.offset + scan.used, cause)
+        return scan
+
+    def _fields(self, header: Any) -> dict[int, Field]:
+        """The columns to give, by their place in a record."""
+        names = tuple(header["names"])
+        if names not in self._layouts:
+            places = {name: place for place, name in enumerate(names) if name is not None}
+            self._layouts[names] = {
+                places[name]: self._types.get(name) or Field("ReadCsv", name, str)
+                for name in self._columns or places
+            }
+        return self._layouts[names]
+
+    def parse_line(self, line: str, header: Any) -> dict[str, Any]:
+        names = header["names"]
+        try:
+            (cells,) = _records(line, header)
+        except csv.Error:
+            raise BadRow(
+                "text follows the quote that closes a field; a quote inside a field is written twice",
+                _column_with_bad_quote(line, header),
+            ) from None
+        if len(cells) < len(names) and any(name is not None for name in names[len(cells) :]):
+            cause = f"the row has {len(cells)} of the header's {len(names)} fields"
+            raise BadRow(cause, names[len(cells)])
+        for place, cell in enumerate(cells):
+            if place >= len(names) or (names[place] is None and cell.strip()):
+                cause = f"the row has {len(cells)} fields, and the header has no name for this one"
+                raise BadRow(cause, place + 1)
+        batched = self.batch_size is not None
+        return {
+            field.name: field.convert(cells[place], batched) for place, field in self._fields(header).items()
+        }
+
+    def batch(self, rows: list[Any], header: Any) -> Columns:
+        fields = self._fields(header).values()
+        return Columns({field.name: field.array([row[field.name] for row in rows]) for field in fields})
+
+    def parse_all(self, block: Block) -> Iterable[Any] | None:
+        fields = self._fields(block.header)
+        names = [field.name for field in fields.values()]
+        if (arrays := self._by_arrow(block, fields)) is not None:
+            if self.batch_size is None:
+                return [Many(to_rows(names, [array.tolist() for array in arrays]))]
+        else:
+            texts = _texts(block)
+            if any(name is None and any(texts[place]) for place, name in enumerate(block.header["names"])):
+                return None
+            values = [field.convert_all(texts[place]) for place, field in fields.items()]
+            if self.batch_size is None:
+                return [Many(to_rows(names, values))]
+            arrays = [field.array(column) for field, column in zip(fields.values(), values, strict=True)]
+        return in_batches(Columns(dict(zip(names, arrays, strict=True))), self.batch_size)
+
+    @functools.cached_property
+    def _uses_arrow(self) -> bool:
+        size = sum(file.size * (4 if file.compression else 1) for file in self.files)
+        return size >= _ARROW_FROM_BYTES and importlib.util.find_spec("pyarrow") is not None
+
+    def _by_arrow(self, block: Block, fields: dict[int, Field]) -> list[Any] | None:
+        header = block.header
+        if not self._uses_arrow or header["spaced"] or None in header["names"]:
+            return None
+        from .arrow import parse_csv
+
+        data = packed(block)
+        if data.startswith(codecs.BOM_UTF8) or (
+            QUOTE in data and regular_quotes(data, header["delimiter"].encode()) is None
+        ):
+            return None
+        return parse_csv(data, header["delimiter"], len(header["names"]), fields, self.batch_size is not None)
+
+
+def _records(text: str, header: Any, strict: bool = True) -> list[list[str]]:
+    with long_fields():
+        lines = io.StringIO(text, newline="")
+        return list(
+            csv.reader(lines, delimiter=header["delimiter"], skipinitialspace=header["spaced"], strict=strict)
+        )
+
+
+def _column_with_bad_quote(line: str, header: Any) -> str | int:
+    delimiter = re.escape(header["delimiter"])
+    field = re.compile(rf'(?:"[^"]*+(?:""[^"]*+)*+"|(?!")[^{delimiter}]*+){delimiter}')
+    place = end = 0
+    while good := field.match(line, end):
+        place, end = place + 1, good.end()
+    return header["names"][place] if place < len(header["names"]) else place + 1
+
+
+def _texts(block: Block) -> Sequence[Sequence[str]]:
+    """The text of each column. A `ValueError` if some record is amiss."""
+    delimiter, width = block.header["delimiter"], len(block.header["names"])
+    if QUOTE in block.data or block.header["spaced"]:
+        try:
+            columns = list(zip(*_records(packed(block).decode(), block.header), strict=True))
+        except csv.Error as error:
+            raise ValueError from error
+        if len(columns) == width:
+            return columns
+    else:
+        # Each line end becomes a cell of its own, which must then be found in its place.
+        cells = f"{delimiter}\n{delimiter}".join(lines_of(block)).split(delimiter)
+        count = len(block.ends)
+        if len(cells) == count * (width + 1) - 1 and cells[width :: width + 1].count("\n") == count - 1:
+            return [cells[place :: width + 1] for place in range(width)]
+    raise ValueError("a row has another width than the header")

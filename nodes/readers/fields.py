@@ -1,0 +1,129 @@
+"""`types=` and `columns=`: from text to values, and from values to rows or arrays."""
+
+import datetime
+import functools
+import reprlib
+import types
+import typing
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from headrace.engine import GraphError
+
+from ..columns import Columns
+from .text import BadValue
+
+Types = Mapping[str, Any]
+
+_BOOLS = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
+_DTYPES = {int: np.int64, float: np.float64, bool: np.bool_}
+
+
+class Field:
+    """A column's type: `int`, `float`, `bool`, a numpy number, a date, or any function of the text.
+
+    With `| None` it may be empty.
+    """
+
+    def __init__(self, owner: str, name: str, kind: Any, decimal: str = ".") -> None:
+        choices = (
+            typing.get_args(kind) if typing.get_origin(kind) in (types.UnionType, typing.Union) else [kind]
+        )
+        kinds = [choice for choice in choices if choice is not types.NoneType]
+        if len(kinds) != 1 or not callable(kinds[0]):
+            raise GraphError(f"{owner}: the type of {name!r} must be like int or float | None, not {kind!r}")
+        self.name, self.kind, self.optional = name, kinds[0], len(choices) > 1
+        is_number = isinstance(self.kind, type) and issubclass(self.kind, np.number | np.bool_)
+        self.dtype = np.dtype(self.kind if is_number else _DTYPES.get(self.kind, object))
+        self.label = getattr(self.kind, "__name__", type(self.kind).__name__)
+        self.from_text: Callable[[str], Any] = self.kind
+        if self.dtype.kind == "b":
+            self.from_text = _bool
+        elif self.kind in (datetime.date, datetime.datetime, datetime.time):
+            self.from_text = self.kind.fromisoformat
+        elif decimal != "." and (self.dtype.kind == "f" or self.label == "Decimal"):
+            self.from_text = functools.partial(_with_comma, self.kind)
+
+    def __repr__(self) -> str:
+        return self.label + " | None" * self.optional
+
+    def convert_all(self, texts: Sequence[str]) -> Sequence[Any]:
+        """Like `convert` on each, but its `ValueError` tells nothing."""
+        try:
+            if self.optional:
+                return [self.from_text(text) if text else None for text in texts]
+            return texts if self.kind is str else list(map(self.from_text, texts))
+        except Exception as error:
+            raise ValueError from error
+
+    def convert(self, text: str, batched: bool) -> Any:
+        if self.optional and not text:
+            return None
+        try:
+            value = self.from_text(text)
+        except Exception as error:
+            raise self.refuse(text, "" if self.dtype.kind in "iufb" else f" ({error})") from None
+        return self.fitted(value) if batched else value
+
+    def fitted(self, value: Any) -> Any:
+        if self.kind is int and not -(1 << 63) <= value < 1 << 63:
+            raise BadValue(f"{reprlib.repr(value)} does not fit the int64 of a batch", self.name)
+        return value
+
+    def refuse(self, value: Any, detail: str = "") -> BadValue:
+        if value is None or value == "":
+            return BadValue(
+                f"the value is missing; to allow that, give the type {self.label} | None", self.name
+            )
+        if self.dtype.kind == "f" and isinstance(value, str) and "," in value and self.from_text is self.kind:
+            detail += "; if the comma is the decimal mark, pass decimal=','"
+        return BadValue(f"cannot read {reprlib.repr(value)} as {self.label}{detail}", self.name)
+
+    def array(self, values: Sequence[Any]) -> npt.NDArray[Any]:
+        return to_array(values, self.dtype, self.optional)
+
+
+def _bool(text: str) -> bool:
+    return _BOOLS[text.strip().lower()]
+
+
+def _with_comma(kind: Callable[[str], Any], text: str) -> Any:
+    if "." in text:
+        raise ValueError("the decimal mark is a comma")
+    return kind(text.replace(",", "."))
+
+
+def to_array(values: Sequence[Any], dtype: np.dtype[Any], optional: bool) -> npt.NDArray[Any]:
+    """Numbers that may be missing are masked. Among objects, None stands for itself."""
+    if dtype.hasobject or not optional:
+        return np.fromiter(values, dtype, len(values))
+    filled = np.array([0 if value is None else value for value in values], dtype)
+    return np.ma.MaskedArray(filled, [value is None for value in values])
+
+
+def check_names(owner: str, option: str, names: Iterable[str] | None) -> list[str] | None:
+    if names is None:
+        return None
+    listed = [] if isinstance(names, str) else list(names)
+    if not listed or len(set(listed)) < len(listed) or not all(isinstance(name, str) for name in listed):
+        raise GraphError(f"{owner}: {option} must be a list of different names, not {names!r}")
+    return listed
+
+
+def to_rows(names: Sequence[str], columns: Sequence[Iterable[Any]]) -> list[dict[str, Any]]:
+    return _row_maker(len(names))(*names, zip(*columns, strict=True))
+
+
+@functools.cache
+def _row_maker(width: int) -> Callable[..., list[dict[str, Any]]]:
+    """A dict display is three times as fast as `dict(zip(...))`. Only the width goes into the code."""
+    keys, values = ("".join(f"{letter}{n}, " for n in range(width)) for letter in "kv")
+    pairs = ", ".join(f"k{n}: v{n}" for n in range(width))
+    return eval(f"lambda {keys} rows: [{{{pairs}}} for ({values}) in rows]")  # type: ignore[no-any-return]
+
+
+def in_batches(columns: Columns, size: int) -> Iterator[Columns]:
+    return (columns.take(slice(start, start + size)) for start in range(0, columns.num_rows, size))

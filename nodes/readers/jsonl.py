@@ -1,0 +1,138 @@
+"""`ReadJsonl`.
+
+orjson does the parsing. The standard library takes the lines that orjson refuses (NaN, which Python writes) or
+would round (integers beyond 64 bits).
+"""
+
+import contextlib
+import itertools
+import json
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Unpack
+
+import numpy as np
+import numpy.typing as npt
+import orjson
+
+from ..columns import Columns
+from .fields import Field, Types, check_names, to_array
+from .files import Paths
+from .streams import Block
+from .text import BadRow, BadValue, TextOptions, TextReader, lines_of
+
+_DIGITS = bytes(48 if byte in b"-0123456789" else 32 for byte in range(256))
+_NONE = type(None)
+
+
+class ReadJsonl(TextReader):
+    """Each line's JSON value. `columns` picks keys, and `types` checks and converts their values."""
+
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        types: Types | None = None,
+        columns: Iterable[str] | None = None,
+        **options: Unpack[TextOptions],
+    ) -> None:
+        self._fields = {name: Field("ReadJsonl", name, kind) for name, kind in (types or {}).items()}
+        self._columns = check_names("ReadJsonl", "columns", columns)
+        super().__init__(paths, **options)
+        self._needs_objects = bool(self._fields or self._columns or self.batch_size)
+
+    def settings(self) -> Mapping[str, object]:
+        return {
+            "types": {name: repr(field) for name, field in self._fields.items()},
+            "columns": self._columns,
+        }
+
+    def parse_line(self, line: str, header: Any) -> Any:
+        row = _load(line)
+        if not self._needs_objects:
+            return row
+        if type(row) is not dict:
+            raise BadValue(f"a row with columns is a JSON object, not {type(row).__name__}", 1)
+        for name, field in self._fields.items():
+            row[name] = self._typed(field, row.get(name))
+        return row if self._columns is None else {name: row.get(name) for name in self._columns}
+
+    def _typed(self, field: Field, value: Any) -> Any:
+        if value is None and field.optional:
+            return None
+        if type(value) is field.kind:
+            return field.fitted(value) if self.batch_size else value
+        if type(value) is str and field.kind not in (list, dict):
+            return field.convert(value, bool(self.batch_size))
+        if value is None or field.kind in (str, list, dict):
+            raise field.refuse(value)
+        if field.dtype.kind in "iu" and type(value) is float and value.is_integer():
+            value = int(value)
+        if not field.dtype.hasobject or field.label == "Decimal":
+            return field.convert(str(value), bool(self.batch_size))
+        try:
+            return field.from_text(value)
+        except Exception as error:
+            raise field.refuse(value, f" ({error})") from None
+
+    def parse_all(self, block: Block) -> Iterable[Any] | None:
+        rows = list(map(_load if _has_long_number(block.data) else orjson.loads, lines_of(block)))
+        if self._needs_objects and set(map(type, rows)) != {dict}:
+            return None
+        for name, field in self._fields.items():
+            values = list(map(dict.get, rows, itertools.repeat(name)))
+            if set(map(type, values)) != {field.kind}:
+                for row, value in zip(rows, values, strict=True):
+                    row[name] = self._typed(field, value)
+        if self.batch_size:
+            return list(self.outputs(rows, block.header))
+        if self._columns is not None:
+            rows = [{name: row.get(name) for name in self._columns} for row in rows]
+        return self.outputs(rows, block.header)
+
+    def batch(self, rows: list[Any], header: Any) -> Columns:
+        columns = None
+        if self._columns is None and sum(map(len, rows)) == len(rows) * len(rows[0]):
+            with contextlib.suppress(KeyError):
+                columns = {name: list(map(operator.itemgetter(name), rows)) for name in rows[0]}
+        if columns is None:
+            names = self._columns or dict.fromkeys(itertools.chain.from_iterable(rows))
+            columns = {name: list(map(dict.get, rows, itertools.repeat(name))) for name in names}
+        fields = self._fields
+        return Columns(
+            {name: fields[name].array(v) if name in fields else _inferred(v) for name, v in columns.items()}
+        )
+
+
+def _has_long_number(data: bytes) -> bool:
+    return b"0" * 20 in data.translate(_DIGITS)
+
+
+def _load(line: str) -> Any:
+    if not _has_long_number(line.encode()):
+        try:
+            return orjson.loads(line)
+        except orjson.JSONDecodeError:
+            pass
+    try:
+        return json.loads(line.removeprefix("\ufeff"))  # files that were joined keep their byte-order marks
+    except json.JSONDecodeError as error:
+        hint = "; each line must hold a whole value, so this is no JSON Lines" if line.strip() in "[{" else ""
+        raise BadRow(f"not JSON: {error.msg}{hint}", error.colno) from None
+    except RecursionError:
+        raise BadValue("the value is nested too deeply", 1) from None
+
+
+def _inferred(values: Sequence[Any]) -> npt.NDArray[Any]:
+    """Numbers or booleans where that changes no value; otherwise objects."""
+    kinds = set(map(type, values))
+    present = kinds - {_NONE}
+    dtype: type = object
+    if present == {int, float}:
+        dtype = float if all(abs(value) <= 1 << 53 for value in values if type(value) is int) else object
+    elif present in ({int}, {float}, {bool}):
+        (dtype,) = present
+    try:
+        return to_array(values, np.dtype(dtype), _NONE in kinds)
+    except OverflowError:
+        return to_array(values, np.dtype(object), False)

@@ -1,0 +1,251 @@
+"""Readers of formats that can only be read from the front: records in a row, perhaps compressed.
+
+One node decompresses and finds where records end, which is cheap, and cuts the content into blocks of whole
+batches. Any number of workers then parse the blocks. The cuts depend on the content alone, never on the workers.
+
+The first node's state is an offset in the content and the bytes not yet given out. A resume seeks there in a
+plain file, and in a compressed one decompresses up to there without parsing.
+"""
+
+import contextlib
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+import numpy as np
+import numpy.typing as npt
+
+from headrace.engine import Code, Flow, Node, NodeOptions, StatusError, check_count
+
+from .base import FileSource, Reader, ReaderOptions
+from .compression import BrokenStream, decompress
+from .files import InputFile, Paths, damaged
+
+Offsets = npt.NDArray[np.int64]
+Pieces = Generator[tuple[int, bytes], None, None]
+"""A file's content. Each piece comes with how far the reading has come on disk."""
+
+
+class StreamOptions(ReaderOptions, total=False):
+    max_record_bytes: int
+
+
+@dataclass
+class Block:
+    """A stretch of one file's content, which begins with a record."""
+
+    name: str
+    offset: int
+    """Of `data` in the content."""
+    line: int
+    """The number of the first line, in formats that have lines."""
+    header: Any
+    data: bytes
+    starts: Offsets
+    ends: Offsets
+    """Where in `data` the records are. What lies between them is blank or belongs to another shard."""
+
+
+@dataclass
+class Scan:
+    """The whole records at the front of some bytes."""
+
+    starts: Offsets
+    ends: Offsets
+    used: int
+    """What follows is the beginning of another record, or else `error`."""
+    error: Exception | None = None
+    line_ends: Offsets | None = None
+
+
+class StreamReader(Reader):
+    """A format defines `scan` and `parse`. Both must give the same for the same bytes."""
+
+    piece_bytes = 256 << 10
+
+    def __init__(self, paths: Paths, **options: Unpack[StreamOptions]) -> None:
+        limit = options.pop("max_record_bytes", 64 << 20)
+        self.max_record_bytes = check_count(type(self).__name__, "max_record_bytes", limit)
+        rest: Any = options
+        super().__init__(paths, **rest)
+
+    def build(self, options: NodeOptions) -> Flow[Any]:
+        return _Split(self, f"{options.get('name') or self.kind}-split") | _Parse(self, options)
+
+    def content(self, file: InputFile, start: int) -> Pieces:
+        """The content from the offset `start`, which is 0 or the end of a piece. It must repeat its pieces."""
+        if file.compression is None:
+            yield from file.chunks(self.piece_bytes, start)
+            return
+        try:
+            chunks = file.chunks(self.piece_bytes // 4)
+            yield from skip(decompress(chunks, file.compression, self.piece_bytes), start)
+        except BrokenStream as broken:
+            raise damaged(file.name, *broken.args) from None
+
+    def read_header(self, block: Block, final: bool) -> tuple[Any, int, int] | None:
+        """The header as plain data, and the bytes and lines that it takes; or None if more bytes are needed."""
+        return (), 0, 0
+
+    def scan(self, block: Block, final: bool) -> Scan:
+        """Find the records in `block.data`. If `final`, the file ends there."""
+        raise NotImplementedError
+
+    def parse(self, block: Block) -> Iterable[Any]:
+        """The outputs for a block: rows, or a batch for every `batch_size` records; and a `Reject` for a bad one."""
+        raise NotImplementedError
+
+    def too_long(self, block: Block, start: int) -> StatusError:
+        return StatusError(
+            Code.RESOURCE_EXHAUSTED,
+            f"{block.name}: the record at offset {block.offset + start} is longer than "
+            f"max_record_bytes={self.max_record_bytes}",
+        )
+
+
+def skip(pieces: Iterable[tuple[int, bytes]], start: int) -> Pieces:
+    """The pieces after the first `start` bytes."""
+    for reached, piece in pieces:
+        if start < len(piece):
+            yield reached, piece[start:]
+        start = max(0, start - len(piece))
+
+
+class _Split(FileSource[tuple[Any, ...]]):
+    """Emits the fields of blocks. Each call goes `piece_bytes` further on disk."""
+
+    def __init__(self, reader: StreamReader, name: str) -> None:
+        super().__init__(reader, name, [file.size // reader.piece_bytes + 1 for file in reader.files], {})
+        self._reader = reader
+        self._pieces: Pieces | None = None
+        self._rewind()
+
+    def _rewind(self) -> None:
+        self.close()
+        self._reached = self._offset = self._records = self._wanted = 0
+        self._line = 1
+        self._header: Any = None
+        self._held: list[bytes] = []
+
+    def snapshot(self) -> dict[str, Any]:
+        return {
+            "reached": self._reached,
+            "offset": self._offset,
+            "records": self._records,
+            "wanted": self._wanted,
+            "line": self._line,
+            "header": self._header,
+            "held": self._held,
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.close()
+        for name, value in state.items():
+            setattr(self, f"_{name}", value)
+
+    def close(self) -> None:
+        if self._pieces is not None:
+            self._pieces.close()
+            self._pieces = None
+
+    def process(self, item: int) -> Iterator[tuple[Any, ...]]:
+        number, step, last = self.locate(item)
+        file = self._reader.files[number]
+        held_bytes = sum(map(len, self._held))
+        if self._pieces is None:
+            self._pieces = self._reader.content(file, self._offset + held_bytes)
+        while last or self._reached <= step * self._reader.piece_bytes:
+            try:
+                self._reached, piece = next(self._pieces)
+            except StopIteration:
+                break
+            except StatusError:
+                with contextlib.suppress(
+                    StatusError
+                ):  # whatever is wrong with these rows, the damage explains
+                    yield from self._cut(file, final=False, flush=True)
+                raise
+            self._held.append(piece)
+            held_bytes += len(piece)
+            if held_bytes >= self._wanted:
+                yield from self._cut(file, final=False, flush=False)
+                held_bytes = sum(map(len, self._held))
+        if last:
+            yield from self._cut(file, final=True, flush=True)
+            self._rewind()
+
+    def _cut(self, file: InputFile, final: bool, flush: bool) -> Iterator[tuple[Any, ...]]:
+        """Give out the whole batches among the bytes held or, to flush, all the whole records."""
+        reader, none = self._reader, np.empty(0, np.int64)
+        block = Block(file.name, self._offset, self._line, self._header, b"".join(self._held), none, none)
+        if block.header is None:
+            found = reader.read_header(block, final or flush)
+            if found is None:
+                if len(block.data) > reader.max_record_bytes:
+                    raise reader.too_long(block, 0)
+                self._held, self._wanted = [block.data], 2 * len(block.data)
+                return
+            self._header, size, lines = found
+            block = Block(file.name, size, 1 + lines, self._header, block.data[size:], none, none)
+        scan = self._within_limit(block, reader.scan(block, final))
+
+        index, count = file.share
+        mine = np.arange((index - self._records) % count, len(scan.starts), count)
+        batch = reader.batch_size or 1
+        whole = len(mine) if flush or scan.error else len(mine) // batch * batch
+        passed = int(mine[whole]) if whole < len(mine) else len(scan.starts)
+        used = int(scan.starts[passed]) if whole < len(mine) else scan.used
+        if whole:
+            picked = slice(mine[0], passed, count)
+            data = np.frombuffer(block.data, np.uint8, used)
+            yield (
+                file.name,
+                block.offset,
+                block.line,
+                block.header,
+                data,
+                scan.starts[picked],
+                scan.ends[picked],
+            )
+        if scan.error:
+            raise scan.error
+        self._held, self._offset, self._records = (
+            [block.data[used:]],
+            block.offset + used,
+            self._records + passed,
+        )
+        self._line = block.line + (
+            0 if scan.line_ends is None else int(scan.line_ends.searchsorted(used, "right"))
+        )
+        # Scanning again at every piece would take quadratic time over a long record or a large batch.
+        self._wanted = (
+            used * batch // whole if whole and batch > 1 else 0 if whole else 2 * len(self._held[0])
+        )
+
+    def _within_limit(self, block: Block, scan: Scan) -> Scan:
+        limit = self._reader.max_record_bytes
+        if len(block.data) > limit:
+            sizes = np.append(scan.ends - scan.starts, 0 if scan.error else len(block.data) - scan.used)
+            if (sizes > limit).any():
+                first = int((sizes > limit).argmax())
+                start = int(np.append(scan.starts, scan.used)[first])
+                return Scan(
+                    scan.starts[:first], scan.ends[:first], start, self._reader.too_long(block, start)
+                )
+        return scan
+
+
+class _Parse(Node[tuple[Any, ...], Any]):
+    stateless = True
+    draws_random = False
+
+    def __init__(self, reader: StreamReader, options: NodeOptions) -> None:
+        super().__init__(**{**options, "borrow": True})
+        self._reader = reader
+
+    def default_name(self) -> str:
+        return self._reader.kind
+
+    def process(self, item: tuple[Any, ...]) -> Iterable[Any]:
+        name, offset, line, header, data, starts, ends = item
+        return self._reader.parse(Block(name, offset, line, header, data.tobytes(), starts, ends))

@@ -1,0 +1,200 @@
+"""The base of readers whose records are lines of text. Blocks hold UTF-8, whatever the file's encoding."""
+
+import codecs
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Unpack
+
+import numpy as np
+
+from headrace.engine import Code, GraphError, Many, Reject, StatusError
+
+from .files import InputFile, Paths
+from .streams import Block, Offsets, Pieces, Scan, StreamOptions, StreamReader, skip
+
+_LF, _CR = b"\n\r"
+_NOT_UTF8 = {
+    b"\x1f\x8b\x08": "is compressed; pass compression='gzip'",
+    b"\x28\xb5\x2f\xfd": "is compressed; pass compression='zstd'",
+    b"\xfd7zXZ": "is compressed; pass compression='xz'",
+    b"PK\x03\x04": "is a zip archive or an Excel workbook; unpack it, or save it as text",
+    codecs.BOM_UTF16_LE: "is not UTF-8; pass encoding='utf-16'",
+    codecs.BOM_UTF16_BE: "is not UTF-8; pass encoding='utf-16'",
+}
+
+
+class TextOptions(StreamOptions, total=False):
+    encoding: str
+
+
+class BadRow(ValueError):
+    """What `parse_line` raises to name a column, by its name or its number."""
+
+    def __init__(self, cause: str, column: str | int | None = None) -> None:
+        super().__init__(cause)
+        self.column = column
+
+
+class BadValue(BadRow):
+    """The row is whole, but one of its values is not of its type."""
+
+
+class TextReader(StreamReader):
+    """A format defines `parse_line` and `batch`, and for speed `parse_all`."""
+
+    blank: bytes | None = b" \t"
+    """A line of only these bytes is no record. With None, every line is one."""
+
+    def __init__(self, paths: Paths, **options: Unpack[TextOptions]) -> None:
+        encoding = options.pop("encoding", "utf-8")
+        try:
+            self._encoding = codecs.lookup(encoding).name.removesuffix("-sig")
+        except LookupError:
+            raise GraphError(f"{type(self).__name__}: there is no encoding {encoding!r}") from None
+        rest: Any = options
+        super().__init__(paths, **rest)
+
+    def identity(self) -> Mapping[str, object]:
+        return {**super().identity(), "encoding": self._encoding}
+
+    def parse_line(self, line: str, header: Any) -> Any:
+        """The row for one record, which comes without its line end. A `ValueError` makes it a bad row."""
+        raise NotImplementedError
+
+    def batch(self, rows: list[Any], header: Any) -> Any:
+        """One item for these rows."""
+        return rows
+
+    def parse_all(self, block: Block) -> Iterable[Any] | None:
+        """The outputs for a whole block. On None or a `ValueError`, it is parsed line by line."""
+        return None
+
+    def content(self, file: InputFile, start: int) -> Pieces:
+        if self._encoding == "utf-8":
+            return super().content(file, start)
+        return skip(self._recoded(file), start)
+
+    def _recoded(self, file: InputFile) -> Pieces:
+        decoder = codecs.getincrementaldecoder(self._encoding)()
+        taken = 0
+        try:
+            for reached, piece in super().content(file, 0):
+                taken += len(piece)
+                yield reached, decoder.decode(piece).encode()
+            yield file.size, decoder.decode(b"", final=True).encode()
+        except UnicodeError as error:
+            offset = taken - len(error.object) + error.start if isinstance(error, UnicodeDecodeError) else 0
+            message = f"{file.name} is cut, damaged or not {self._encoding} at offset {offset}: {error}"
+            raise StatusError(Code.DATA_LOSS, message) from None
+
+    def read_header(self, block: Block, final: bool) -> tuple[Any, int, int] | None:
+        if len(block.data) < 5 and not final:
+            return None
+        for mark, problem in _NOT_UTF8.items():
+            if block.data.startswith(mark):
+                raise StatusError(Code.INVALID_ARGUMENT, f"{block.name} {problem}")
+        return (), len(codecs.BOM_UTF8) if block.data.startswith(codecs.BOM_UTF8) else 0, 0
+
+    def scan(self, block: Block, final: bool) -> Scan:
+        ends = line_ends(block.data, final)
+        return records_between(block.data, ends, ends, self.blank)
+
+    def parse(self, block: Block) -> Iterable[Any]:
+        try:
+            outputs = self.parse_all(block)
+        except (ValueError, OverflowError):
+            outputs = None
+        return self._parse_each(block) if outputs is None else outputs
+
+    def outputs(self, rows: list[Any], header: Any) -> Iterable[Any]:
+        """The rows of a block without a bad one, as they are to be emitted."""
+        if (size := self.batch_size) is None:
+            return [Many(rows)]
+        return (self.batch(rows[start : start + size], header) for start in range(0, len(rows), size))
+
+    def _parse_each(self, block: Block) -> Iterator[Any]:
+        all_ends = functools.cache(lambda: line_ends(block.data, final=True))
+        rows: list[Any] = []
+        for count, (start, end) in enumerate(zip(block.starts.tolist(), block.ends.tolist(), strict=True), 1):
+            raw = block.data[start:end]
+            try:
+                rows.append(self.parse_line(raw.decode().removesuffix("\n").removesuffix("\r"), block.header))
+            except ValueError as error:
+                if self.batch_size is None:
+                    yield Many(rows)
+                    rows = []
+                yield _reject(
+                    block, block.line + int(all_ends().searchsorted(start, "right")), start, raw, error
+                )
+            if rows and (count == len(block.ends) or (self.batch_size and count % self.batch_size == 0)):
+                yield from self.outputs(rows, block.header)
+                rows = []
+
+
+def _reject(block: Block, line: int, start: int, raw: bytes, error: ValueError) -> Reject:
+    cause, column = str(error), error.column if isinstance(error, BadRow) else None
+    if isinstance(error, UnicodeDecodeError):
+        cause = f"the byte {raw[error.start]:#x} is not UTF-8; name the file's encoding, such as encoding='cp1252'"
+        column = len(raw[: error.start].decode()) + 1
+    where = f"{block.name}, line {line}" + ("" if column is None else f", column {column!r}")
+    code = Code.INVALID_ARGUMENT
+    if raw[-1] not in b"\r\n" and not isinstance(error, BadValue):
+        code = Code.DATA_LOSS
+        cause += (
+            f"; the file ends inside this line, at offset {block.offset + start + len(raw)}, and may be cut"
+        )
+    return Reject(
+        raw.rstrip(b"\r\n").decode(errors="surrogateescape"), StatusError(code, f"{where}: {cause}")
+    )
+
+
+def line_ends(data: bytes, final: bool) -> Offsets:
+    """The offset after each LF, CRLF or lone CR and, if `final`, after a last line that has none."""
+    array = np.frombuffer(data, np.uint8)
+    is_end = array == _LF
+    if _CR in data:
+        is_end[:-1] |= (array[:-1] == _CR) & ~is_end[1:]
+    if final and data:
+        is_end[-1] = True
+    ends = np.flatnonzero(is_end)
+    ends += 1
+    return ends
+
+
+def records_between(data: bytes, ends: Offsets, all_ends: Offsets, blank: bytes | None) -> Scan:
+    """The records that end at `ends`, without the blank ones."""
+    starts = np.concatenate(([0], ends))
+    starts, used = starts[:-1], int(starts[-1])
+    if blank is not None:
+        blank += b"\r\n"
+        array, is_blank = np.frombuffer(data, np.uint8), np.zeros(256, bool)
+        is_blank[list(blank)] = True
+        suspects = np.flatnonzero(is_blank.take(array.take(starts)))
+        suspects = suspects[is_blank[array[(starts[suspects] + ends[suspects]) // 2]]]
+        spans = zip(suspects.tolist(), starts[suspects].tolist(), ends[suspects].tolist(), strict=True)
+        if empty := [number for number, start, end in spans if not data[start:end].strip(blank)]:
+            starts, ends = np.delete(starts, empty), np.delete(ends, empty)
+    return Scan(starts, ends, used, line_ends=all_ends)
+
+
+def packed(block: Block) -> bytes:
+    """The block's records, with their line ends, and nothing between them."""
+    starts, ends = block.starts, block.ends
+    if np.array_equal(starts[1:], ends[:-1]):
+        return block.data[starts[0] : ends[-1]]
+    lengths = np.diff(np.stack([starts, ends], 1).ravel())
+    wanted = np.repeat(np.arange(len(lengths)) % 2 == 0, lengths)
+    return np.frombuffer(block.data, np.uint8)[starts[0] : ends[-1]][wanted].tobytes()
+
+
+def lines_of(block: Block) -> list[str]:
+    """The block's records as text, without their line ends."""
+    text = packed(block).decode()
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    lines = text.split("\n")
+    if text.endswith("\n"):
+        lines.pop()
+    if len(lines) != len(block.ends):
+        raise ValueError("a CR and an LF of two lines have met")
+    return lines
