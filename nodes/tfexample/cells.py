@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from .arrays import RaggedArray, splits_of
 from .records import Records
 from .wire import ABSENT, FIRST, LIST_TAGS, SECOND, Array
 
-_STORED = {"int64": np.dtype(np.int64), "float32": np.dtype(np.float32), "bytes": np.dtype((np.int64, 2))}
+_STORED: dict[str, Any] = {"int64": np.int64, "float32": np.float32, "bytes": np.dtype((np.int64, 2))}
 
 
 class BadRecord(Exception):

@@ -44,22 +44,34 @@ def _field(tag: int, content: bytes) -> bytes:
     return _BYTE[tag] + (_BYTE[size] if size < 0x80 else _varint(size)) + content
 
 
-@functools.lru_cache(4096)
 def _key(name: str) -> bytes:
     if not isinstance(name, str):
         raise ValueError("a name must be text")
     return _field(FIRST, name.encode())
 
 
-def _feature(value: Any, dtype: str | None) -> bytes:
-    """The bytes of one Feature. Single values, being the most common, go round numpy."""
+def _single(value: Any, dtype: str | None) -> tuple[int, bytes] | None:
+    """The kind of list and the bytes for one plain value, which is too common to send through numpy."""
     kind = type(value)
     if (kind is int or kind is np.int64) and dtype in (None, "int64") and -(1 << 63) <= value < 1 << 63:
-        return _field(INT64_LIST, _field(FIRST, _varint(int(value))))
+        return INT64_LIST, _varint(int(value))
     if (kind is float or kind is np.float32) and dtype in (None, "float32") and abs(value) < 3e38:
-        return _field(FLOAT_LIST, _field(FIRST, _pack_float(value)))
+        return FLOAT_LIST, _pack_float(value)
     if (kind is bytes or kind is str) and dtype in (None, "bytes"):
-        return _field(BYTES_LIST, _field(FIRST, value if kind is bytes else value.encode()))
+        return BYTES_LIST, value if kind is bytes else value.encode()
+    return None
+
+
+@functools.lru_cache(4096)
+def _head(name: str, tag: int, size: int) -> bytes:
+    """All that comes before the value, in an entry that holds a single one of `size` bytes."""
+    entry = _field(FIRST, _key(name) + _field(SECOND, _field(tag, _field(FIRST, bytes(size)))))
+    return entry[: len(entry) - size]
+
+
+def _feature(value: Any, dtype: str | None) -> bytes:
+    if single := _single(value, dtype):
+        return _field(single[0], _field(FIRST, single[1]))
     if np.ma.is_masked(value):
         raise ValueError("some of its values are masked")
     values, dtype = as_values(value, dtype)
@@ -88,6 +100,8 @@ def _entry(
     if value is None or value is np.ma.masked:
         return b""
     try:
+        if encode is _feature and (single := _single(value, dtype)):
+            return _head(name, single[0], len(single[1])) + single[1]
         return _field(FIRST, _key(name) + _field(SECOND, encode(value, dtype)))
     except ValueError as error:
         raise _invalid(name, error) from None
@@ -131,7 +145,9 @@ def _written(kernel: str, count: int, most_bytes: int, *arguments: object) -> Re
 
 
 def _varints(values: Array) -> Records:
-    return _written("varints", len(values), _MAX_VARINT_BYTES * len(values), np.require(values, None, "CA"))
+    return _written(
+        "varints", len(values), _MAX_VARINT_BYTES * len(values), np.require(values, None, ["C", "A"])
+    )
 
 
 def _fields(tag: int, contents: Records, before: bytes = b"", shortest: int = 0) -> Records:
@@ -142,7 +158,7 @@ def _fields(tag: int, contents: Records, before: bytes = b"", shortest: int = 0)
 
 def _entries(name: str, column: Any, dtype: str | None) -> Records:
     """The map entry of one feature, for each record."""
-    flat = column.values if isinstance(column, RaggedArray) else column
+    flat: Any = column.values if isinstance(column, RaggedArray) else column
     regular = isinstance(flat, np.ndarray) and flat.ndim and not np.ma.is_masked(flat)
     if not regular or (flat.dtype == object and not set(map(type, flat.flat)) <= {bytes, str}):
         if isinstance(column, str | bytes | Mapping) or not np.iterable(column):

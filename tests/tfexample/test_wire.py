@@ -36,7 +36,8 @@ def _messages():
         "SequenceExample": ["Map features", "Map lists"],
         "Map": ["repeated Entry entries"],
         "Entry": ["bytes name", "repeated bytes values"],
-        "FeatureList": ["repeated Feature steps"],
+        "FeatureList": ["repeated bytes steps"],
+        "EveryList": ["repeated Bytes bytes", "repeated Floats float32", "repeated Ints int64"],
         "Feature": ["Bytes bytes", "Floats float32", "Ints int64"],
         "Bytes": ["repeated bytes values"],
         "Floats": ["repeated float values"],
@@ -89,7 +90,9 @@ def refuse_oddities(message):
                 refuse_oddities(child)
 
 
-def values_of(feature, dtype):
+def values_of(parts, dtype):
+    decode("EveryList", parts)  # also those that a later one replaces
+    feature = decode("Feature", parts)
     if feature.WhichOneof("kind") not in (None, dtype):
         raise Refused
     return list(getattr(feature, dtype).values)
@@ -100,8 +103,8 @@ def by_protobuf(record, name, dtype, part):
     entries = (message.lists if part == "lists" else message.features).entries
     parts = {entry.name: entry.values for entry in entries}.get(name.encode(), [])
     if part == "lists":
-        return [values_of(step, dtype) for step in decode("FeatureList", parts).steps]
-    return values_of(decode("Feature", parts), dtype)
+        return [values_of([step], dtype) for step in decode("FeatureList", parts).steps]
+    return values_of(parts, dtype)
 
 
 def by_headrace(records, name, dtype, part):
@@ -299,7 +302,10 @@ def test_encodings_are_the_bytes_that_protobuf_writes(columns):
     assert encode_examples(ragged, dtypes) == expected
 
     steps = {
-        n: MESSAGES["FeatureList"](steps=[feature_by_protobuf(dtypes[n], s) for s in lists[n]]) for n in lists
+        n: MESSAGES["FeatureList"](
+            steps=[feature_by_protobuf(dtypes[n], s).SerializeToString() for s in lists[n]]
+        )
+        for n in lists
     }
     sequence = MESSAGES["SequenceExample"](features=maps[0], lists=map_by_protobuf(steps))
     assert encode_sequence_example(rows[0], lists, dtypes) == sequence.SerializeToString()
