@@ -12,6 +12,9 @@ from .fields import Field, to_array
 pa = require("pyarrow", "arrow")
 _csv = require("pyarrow.csv", "arrow")
 
+_EXTRA_SPELLINGS = {int: (b"0x", b"0X"), float: (b"n(", b"N(")}
+"""pyarrow takes 0x1F for an int and nan(1) for a float, which Python does not."""
+
 
 def numbers(array: Any, dtype: np.dtype[Any], masked: bool) -> npt.NDArray[Any]:
     """Straight from the buffers: pyarrow's own conversion would load pandas, and make floats of ints with gaps."""
@@ -29,22 +32,39 @@ def _bits(buffer: Any, count: int) -> npt.NDArray[np.bool_]:
     return np.unpackbits(np.frombuffer(buffer, np.uint8), count=count, bitorder="little").view(bool)
 
 
+def _holds(data: bytes, pair: bytes) -> bool:
+    """`pair in data`, several times faster."""
+    text = np.frombuffer(data, np.uint8)
+    return pair[1] in data and bool(((text[:-1] == pair[0]) & (text[1:] == pair[1])).any())
+
+
+def to_numpy(array: Any) -> npt.NDArray[Any]:
+    """Numbers with gaps are masked, lists of a fixed size add an axis, and what numpy lacks becomes objects."""
+    kind, types = array.type, pa.types
+    if types.is_dictionary(kind):
+        return to_numpy(array.dictionary_decode())
+    if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
+        return numbers(array, np.dtype(kind.to_pandas_dtype()), array.null_count > 0)
+    if types.is_timestamp(kind) or types.is_duration(kind) or types.is_date32(kind):
+        letter, unit = "m" if types.is_duration(kind) else "M", getattr(kind, "unit", "D")
+        counts = numbers(array, np.dtype(f"i{kind.byte_width}"), array.null_count > 0).astype(np.int64)
+        return np.ma.filled(counts, np.iinfo(np.int64).min).view(f"{letter}8[{unit}]")  # the least is NaT
+    if not array.null_count:
+        if isinstance(kind, pa.FixedShapeTensorType):
+            return array.to_numpy_ndarray()  # type: ignore[no-any-return]
+        if types.is_fixed_size_list(kind):
+            values = to_numpy(array.flatten())
+            return values.reshape(len(array), kind.list_size, *values.shape[1:])
+    return to_array(array.to_pylist(), np.dtype(object), False)
+
+
 def parse_csv(
     data: bytes, delimiter: str, width: int, fields: Mapping[int, Field], batched: bool
 ) -> list[npt.NDArray[Any]] | None:
     """An array for each field, or None where pyarrow is not sure to agree with Python."""
-    # pyarrow would also take 0x1F for an int, and nan(1) for a float.
-    odd = {int: (b"x", b"X"), float: (b"(",)}
-    text = np.frombuffer(data, np.uint8)
-    for kind, before in ((int, b"0"), (float, b"nN")):
-        for mark in odd[kind] if any(field.kind is kind for field in fields.values()) else ():
-            if mark in data and np.isin(text[:-1][text[1:] == mark[0]], list(before)).any():
-                odd[kind] = ()
-    native = {
-        place: field.dtype
-        for place, field in fields.items()
-        if odd.get(field.kind) and field.from_text is field.kind
-    }
+    kinds = {field.kind for field in fields.values()} & _EXTRA_SPELLINGS.keys()
+    safe = {kind for kind in kinds if not any(_holds(data, pair) for pair in _EXTRA_SPELLINGS[kind])}
+    native = {place: f.dtype for place, f in fields.items() if f.kind in safe and f.from_text is f.kind}
     types = {
         str(place): pa.from_numpy_dtype(native[place]) if place in native else pa.string() for place in fields
     }

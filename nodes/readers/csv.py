@@ -11,7 +11,7 @@ import functools
 import importlib.util
 import io
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
 import numpy as np
@@ -24,7 +24,7 @@ from .csv_quotes import QUOTE, quoted_spans, regular_quotes
 from .fields import Field, Types, check_names, in_batches, to_rows
 from .files import Paths, damaged
 from .streams import Block, Scan
-from .text import BadRow, TextOptions, TextReader, line_ends, lines_of, packed, records_between
+from .text import BadRow, TextOptions, TextReader, line_ends, lines_of, records_between
 
 _SAMPLE_BYTES = 64 << 10
 _ARROW_FROM_BYTES = 2 << 20
@@ -34,7 +34,8 @@ class ReadCsv(TextReader):
     """Each row as a dict. Values are text unless `types`, such as `{"user_id": int}`, says otherwise.
 
     The delimiter and a title above the header are found for each file, unless `delimiter` or `skip_lines` is
-    given. `names` is for files without a header, and `columns` picks some.
+    given. `names` is for files without a header, and `columns` picks some. `unguard_formulas` takes off the
+    apostrophes that `WriteCsv` puts before would-be formulas.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class ReadCsv(TextReader):
         delimiter: str | None = None,
         skip_lines: int | None = None,
         decimal: str = ".",
+        unguard_formulas: bool = False,
         **options: Unpack[TextOptions],
     ) -> None:
         if delimiter is not None and (len(delimiter.encode()) != 1 or delimiter in '"\r\n'):
@@ -58,6 +60,11 @@ class ReadCsv(TextReader):
         self._names = check_names("ReadCsv", "names", names)
         self._delimiter, self._decimal = delimiter, decimal
         self._skip_lines = None if skip_lines is None else check_count("ReadCsv", "skip_lines", skip_lines, 0)
+        self._text: Callable[[str], str] = str
+        if unguard_formulas:
+            from ..sinks import unguard_formula
+
+            self._text = unguard_formula
         self._layouts: dict[tuple[str | None, ...], dict[int, Field]] = {}
         super().__init__(paths, **options)
 
@@ -69,6 +76,7 @@ class ReadCsv(TextReader):
             "delimiter": self._delimiter,
             "skip_lines": self._skip_lines,
             "decimal": self._decimal,
+            "unguard_formulas": self._text is not str,
         }
 
     def read_header(self, block: Block, final: bool) -> tuple[Any, int, int] | None:
@@ -88,12 +96,13 @@ class ReadCsv(TextReader):
             if not final and (lines == len(ends) - 1 or not header["names"]):
                 return None
             top = data[ends[max(0, lines - 1)] : ends[lines]].decode(errors="replace")
+            header["names"] = [name and self._text(name) for name in header["names"]]
             self._check_header(header, wanted, lines)
         except UnclearHeader as unclear:
             raise StatusError(Code.INVALID_ARGUMENT, f"{block.name}: {unclear}") from None
         if not self._names and lines == len(ends) - 1:  # an open quote may have made a header of everything
             whole = self.scan(
-                dataclasses.replace(block, header={**header, "spaced": False}, data=data), final
+                dataclasses.replace(block, header={**header, "spaced": False}, buffer=data), final
             )
             if whole.error:
                 raise whole.error
@@ -131,7 +140,7 @@ class ReadCsv(TextReader):
         if names not in self._layouts:
             places = {name: place for place, name in enumerate(names) if name is not None}
             self._layouts[names] = {
-                places[name]: self._types.get(name) or Field("ReadCsv", name, str)
+                places[name]: self._types.get(name) or Field("ReadCsv", name, self._text)
                 for name in self._columns or places
             }
         return self._layouts[names]
@@ -188,7 +197,7 @@ class ReadCsv(TextReader):
             return None
         from .arrow import parse_csv
 
-        data = packed(block)
+        data = bytes(block.packed())
         if data.startswith(codecs.BOM_UTF8) or (
             QUOTE in data and regular_quotes(data, header["delimiter"].encode()) is None
         ):
@@ -218,7 +227,7 @@ def _texts(block: Block) -> Sequence[Sequence[str]]:
     delimiter, width = block.header["delimiter"], len(block.header["names"])
     if QUOTE in block.data or block.header["spaced"]:
         try:
-            columns = list(zip(*_records(packed(block).decode(), block.header), strict=True))
+            columns = list(zip(*_records(str(block.packed(), "utf-8"), block.header), strict=True))
         except csv.Error as error:
             raise ValueError from error
         if len(columns) == width:

@@ -5,16 +5,18 @@ import glob
 import os
 import stat
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import BinaryIO
 
 from headrace.engine import Code, GraphError, StatusError, check_count
 
-from .compression import check_compression, compression_of
+from .compression import BrokenStream, check_compression, compression_of, decompress
 
 Path = str | os.PathLike[str]
 Paths = Path | Iterable[Path]
+Pieces = Generator[tuple[int, bytes], None, None]
+"""A file's content. Each piece comes with how far the reading has come on disk."""
 
 _CHECKSUMMED_BYTES = 256 << 20
 
@@ -57,6 +59,24 @@ class InputFile:
                 if not chunk:
                     return
                 yield stream.tell(), chunk
+
+    def content(self, piece_bytes: int, start: int = 0) -> Pieces:
+        """The bytes from the offset `start` on, decompressed."""
+        if self.compression is None:
+            yield from self.chunks(piece_bytes, start)
+            return
+        try:
+            yield from skip(decompress(self.chunks(piece_bytes // 4), self.compression, piece_bytes), start)
+        except BrokenStream as broken:
+            raise damaged(self.name, *broken.args) from None
+
+
+def skip(pieces: Iterable[tuple[int, bytes]], start: int) -> Pieces:
+    """The pieces after the first `start` bytes."""
+    for reached, piece in pieces:
+        if start < len(piece):
+            yield reached, piece[start:]
+        start = max(0, start - len(piece))
 
 
 def damaged(name: str, offset: int, cause: object) -> StatusError:

@@ -8,7 +8,8 @@ plain file, and in a compressed one decompresses up to there without parsing.
 """
 
 import contextlib
-from collections.abc import Generator, Iterable, Iterator
+import functools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Unpack
 
@@ -18,12 +19,11 @@ import numpy.typing as npt
 from headrace.engine import Code, Flow, Node, NodeOptions, StatusError, check_count
 
 from .base import FileSource, Reader, ReaderOptions
-from .compression import BrokenStream, decompress
-from .files import InputFile, Paths, damaged
+from .files import InputFile, Paths
+from .files import Pieces as Pieces
+from .files import skip as skip
 
 Offsets = npt.NDArray[np.int64]
-Pieces = Generator[tuple[int, bytes], None, None]
-"""A file's content. Each piece comes with how far the reading has come on disk."""
 
 
 class StreamOptions(ReaderOptions, total=False):
@@ -40,10 +40,24 @@ class Block:
     line: int
     """The number of the first line, in formats that have lines."""
     header: Any
-    data: bytes
+    buffer: bytes | memoryview
+    """Valid until the block has been parsed."""
     starts: Offsets
     ends: Offsets
     """Where in `data` the records are. What lies between them is blank or belongs to another shard."""
+
+    @functools.cached_property
+    def data(self) -> bytes:
+        return bytes(self.buffer)
+
+    def packed(self) -> memoryview:
+        """The records, and nothing between them."""
+        starts, ends = self.starts, self.ends
+        span = memoryview(self.buffer)[starts[0] : ends[-1]]
+        if np.array_equal(starts[1:], ends[:-1]):
+            return span
+        lengths = np.diff(np.stack([starts, ends], 1).ravel())
+        return np.frombuffer(span, np.uint8)[np.repeat(np.arange(len(lengths)) % 2 == 0, lengths)].data
 
 
 @dataclass
@@ -74,14 +88,7 @@ class StreamReader(Reader):
 
     def content(self, file: InputFile, start: int) -> Pieces:
         """The content from the offset `start`, which is 0 or the end of a piece. It must repeat its pieces."""
-        if file.compression is None:
-            yield from file.chunks(self.piece_bytes, start)
-            return
-        try:
-            chunks = file.chunks(self.piece_bytes // 4)
-            yield from skip(decompress(chunks, file.compression, self.piece_bytes), start)
-        except BrokenStream as broken:
-            raise damaged(file.name, *broken.args) from None
+        return file.content(self.piece_bytes, start)
 
     def read_header(self, block: Block, final: bool) -> tuple[Any, int, int] | None:
         """The header as plain data, and the bytes and lines that it takes; or None if more bytes are needed."""
@@ -95,20 +102,21 @@ class StreamReader(Reader):
         """The outputs for a block: rows, or a batch for every `batch_size` records; and a `Reject` for a bad one."""
         raise NotImplementedError
 
+    def within_limit(self, block: Block, scan: Scan) -> Scan:
+        """The scan up to the first record, whole or begun, that is too long."""
+        if len(block.data) > self.max_record_bytes:
+            sizes = np.append(scan.ends - scan.starts, 0 if scan.error else len(block.data) - scan.used)
+            for first in np.flatnonzero(sizes > self.max_record_bytes):
+                start = int(np.append(scan.starts, scan.used)[first])
+                return Scan(scan.starts[:first], scan.ends[:first], start, self.too_long(block, start))
+        return scan
+
     def too_long(self, block: Block, start: int) -> StatusError:
         return StatusError(
             Code.RESOURCE_EXHAUSTED,
             f"{block.name}: the record at offset {block.offset + start} is longer than "
             f"max_record_bytes={self.max_record_bytes}",
         )
-
-
-def skip(pieces: Iterable[tuple[int, bytes]], start: int) -> Pieces:
-    """The pieces after the first `start` bytes."""
-    for reached, piece in pieces:
-        if start < len(piece):
-            yield reached, piece[start:]
-        start = max(0, start - len(piece))
 
 
 class _Split(FileSource[tuple[Any, ...]]):
@@ -187,7 +195,7 @@ class _Split(FileSource[tuple[Any, ...]]):
                 return
             self._header, size, lines = found
             block = Block(file.name, size, 1 + lines, self._header, block.data[size:], none, none)
-        scan = self._within_limit(block, reader.scan(block, final))
+        scan = reader.within_limit(block, reader.scan(block, final))
 
         index, count = file.share
         mine = np.arange((index - self._records) % count, len(scan.starts), count)
@@ -222,18 +230,6 @@ class _Split(FileSource[tuple[Any, ...]]):
             used * batch // whole if whole and batch > 1 else 0 if whole else 2 * len(self._held[0])
         )
 
-    def _within_limit(self, block: Block, scan: Scan) -> Scan:
-        limit = self._reader.max_record_bytes
-        if len(block.data) > limit:
-            sizes = np.append(scan.ends - scan.starts, 0 if scan.error else len(block.data) - scan.used)
-            if (sizes > limit).any():
-                first = int((sizes > limit).argmax())
-                start = int(np.append(scan.starts, scan.used)[first])
-                return Scan(
-                    scan.starts[:first], scan.ends[:first], start, self._reader.too_long(block, start)
-                )
-        return scan
-
 
 class _Parse(Node[tuple[Any, ...], Any]):
     stateless = True
@@ -248,4 +244,4 @@ class _Parse(Node[tuple[Any, ...], Any]):
 
     def process(self, item: tuple[Any, ...]) -> Iterable[Any]:
         name, offset, line, header, data, starts, ends = item
-        return self._reader.parse(Block(name, offset, line, header, data.tobytes(), starts, ends))
+        return self._reader.parse(Block(name, offset, line, header, data.data, starts, ends))

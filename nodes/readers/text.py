@@ -9,8 +9,8 @@ import numpy as np
 
 from headrace.engine import Code, GraphError, Many, Reject, StatusError
 
-from .files import InputFile, Paths
-from .streams import Block, Offsets, Pieces, Scan, StreamOptions, StreamReader, skip
+from .files import InputFile, Paths, Pieces, skip
+from .streams import Block, Offsets, Scan, StreamOptions, StreamReader
 
 _LF, _CR = b"\n\r"
 _NOT_UTF8 = {
@@ -177,19 +177,9 @@ def records_between(data: bytes, ends: Offsets, all_ends: Offsets, blank: bytes 
     return Scan(starts, ends, used, line_ends=all_ends)
 
 
-def packed(block: Block) -> bytes:
-    """The block's records, with their line ends, and nothing between them."""
-    starts, ends = block.starts, block.ends
-    if np.array_equal(starts[1:], ends[:-1]):
-        return block.data[starts[0] : ends[-1]]
-    lengths = np.diff(np.stack([starts, ends], 1).ravel())
-    wanted = np.repeat(np.arange(len(lengths)) % 2 == 0, lengths)
-    return np.frombuffer(block.data, np.uint8)[starts[0] : ends[-1]][wanted].tobytes()
-
-
 def lines_of(block: Block) -> list[str]:
     """The block's records as text, without their line ends."""
-    text = packed(block).decode()
+    text = str(block.packed(), "utf-8")
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     lines = text.split("\n")

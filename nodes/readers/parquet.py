@@ -1,0 +1,113 @@
+"""`ReadParquet`. A worker takes a row group, and the first rows of the next to fill its last batch."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Unpack
+
+from headrace.engine import Code, GraphError, Many, StatusError
+
+from ..columns import Columns
+from ..extras import require
+from .base import ReaderOptions
+from .fields import check_names, in_batches, to_rows
+from .files import InputFile, Paths, damaged
+from .ranges import RangeReader
+
+_DECODED_BYTES = 2 << 20
+_DECODED_ROWS = 1 << 15
+
+
+class ReadParquet(RangeReader):
+    """Each row as a dict of Python values. `columns` picks some, and the others are not read."""
+
+    def __init__(
+        self, paths: Paths, *, columns: Iterable[str] | None = None, **options: Unpack[ReaderOptions]
+    ) -> None:
+        if options.get("compression") not in (None, "infer"):
+            raise GraphError("ReadParquet takes no compression: a Parquet file names its own")
+        self._columns = check_names("ReadParquet", "columns", columns)
+        super().__init__(paths, **options)
+
+    def settings(self) -> Mapping[str, object]:
+        return {"columns": self._columns}
+
+    def survey(self, file: InputFile) -> tuple[int, Iterable[int]]:
+        with _opened(file) as parquet:
+            names, starts = parquet.schema_arrow.names, _group_starts(parquet)
+        for name in self._columns or names:
+            if names.count(name) != 1:
+                raise StatusError(
+                    Code.INVALID_ARGUMENT,
+                    f"{file.name}: there is {'more than one' if name in names else 'no'} column {name!r} in {names[:50]}",
+                )
+        return starts[-1], starts
+
+    def read(self, file: InputFile, start: int, stop: int, last: bool, kept: dict[str, Any]) -> Iterator[Any]:
+        from .arrow import pa, to_numpy
+
+        size, parts = self.batch_size, []
+        for part in self._decode(file, start, stop, kept):
+            if size is None:
+                yield Many(to_rows(part.schema.names, [column.to_pylist() for column in part.columns]))
+                continue
+            parts.append(part)
+            count = sum(map(len, parts))
+            if whole := count if start + count == stop else count // size * size:
+                joined = part if len(parts) == 1 else pa.concat_batches(parts)
+                arrays = map(to_numpy, joined.slice(0, whole).columns)
+                yield from in_batches(Columns(dict(zip(joined.schema.names, arrays, strict=True))), size)
+                start, parts = start + whole, [joined.slice(whole)] if whole < count else []
+
+    def _decode(self, file: InputFile, start: int, stop: int, kept: dict[str, Any]) -> Iterator[Any]:
+        """Arrow batches of a bounded size, which hold just these rows."""
+        with _opened(file, kept.get("metadata")) as parquet:
+            if not kept:
+                kept.update(metadata=parquet.metadata, starts=_group_starts(parquet))
+            for number, (row, end) in enumerate(itertools.pairwise(kept["starts"])):
+                if max(row, start) >= min(end, stop):
+                    continue
+                group = parquet.metadata.row_group(number)
+                fitting = _DECODED_BYTES * group.num_rows // (group.total_byte_size + 1)
+                size = max(1, min(fitting, _DECODED_ROWS, stop - row))
+                offset = group.column(0).dictionary_page_offset or group.column(0).data_page_offset
+                with _damage_at(file, offset, f"in row group {number}"):
+                    for part in parquet.iter_batches(size, [number], self._columns, use_threads=False):
+                        if row + len(part) > start:
+                            yield part[max(0, start - row) : stop - row]
+                        row += len(part)
+                        if row >= stop:
+                            break
+                if row < min(end, stop):
+                    raise damaged(
+                        file.name, offset, f"row group {number} has fewer rows than the footer says"
+                    )
+
+
+@contextlib.contextmanager
+def _opened(file: InputFile, metadata: Any = None) -> Iterator[Any]:
+    module = require("pyarrow.parquet", "arrow")
+    with file.open() as stream, require("pyarrow", "arrow").OSFile(file.path) as native:
+        with _damage_at(file, file.size, "in the footer, if this is Parquet at all"):
+            parquet = module.ParquetFile(
+                native,
+                metadata=metadata,
+                buffer_size=1 << 20,
+                pre_buffer=False,
+                page_checksum_verification=True,
+            )
+        yield parquet
+        file.check(stream)
+
+
+@contextlib.contextmanager
+def _damage_at(file: InputFile, offset: int, where: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise damaged(file.name, offset, f"{where}: {error}") from None
+
+
+def _group_starts(parquet: Any) -> list[int]:
+    groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+    return [0, *itertools.accumulate(group.num_rows for group in groups)]
