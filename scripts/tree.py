@@ -1,12 +1,14 @@
 """`headrace tree`: build a tree of items, and describe one."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import click
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,17})(\.0+)?")
 
 
 @click.group()
@@ -18,6 +20,7 @@ def tree() -> None:
 @click.argument("items", type=_FILE)
 @click.argument("out", type=click.Path(dir_okay=False, path_type=Path))
 @click.option("--id", "id_column", default="item_id", show_default=True, help="The column of item ids.")
+@click.option("--text-ids", is_flag=True, help="Keep the ids as text, even if they look like numbers.")
 @click.option("--category", default="category_id", show_default=True, help="The column of categories.")
 @click.option("--embeddings", type=_FILE, help="Use k-means on this .npy file, with a row for each item.")
 @click.option("--weight", help="A column of weights, from which the nodes get their probabilities.")
@@ -28,6 +31,7 @@ def build(
     items: Path,
     out: Path,
     id_column: str,
+    text_ids: bool,
     category: str,
     embeddings: Path | None,
     weight: str | None,
@@ -51,8 +55,9 @@ def build(
     if embeddings:
         options["embeddings"] = _matrix(embeddings)
     else:
-        options["categories"] = _values(rows, category, blank=None)
-    built = build_tree(_values(rows, id_column, blank=""), **options)
+        options["categories"] = _values([str(row[category]).strip() for row in rows], blank=None)
+    ids = [str(row[id_column]).strip() for row in rows]
+    built = build_tree(ids if text_ids else _ids(ids), **options)
     try:
         built.save(out)
     except OSError as error:
@@ -74,11 +79,19 @@ def info(file: Path, as_json: bool) -> None:
         _show(facts)
 
 
-def _values(rows: list[dict[str, Any]], column: str, blank: str | None) -> list[Any]:
+def _values(texts: list[str], blank: str | None) -> list[Any]:
     """Numbers if that loses nothing, as it would of 007; else text."""
-    texts = [str(row[column]).strip() for row in rows]
-    numeric = all(len(t) < 19 and t.removeprefix("-").isdecimal() and str(int(t)) == t for t in texts if t)
-    return [(int(text) if numeric else text) if text else blank for text in texts]
+    numeric = all(_WHOLE.fullmatch(text) for text in texts if text)
+    return [(int(text.partition(".")[0]) if numeric else text) if text else blank for text in texts]
+
+
+def _ids(texts: list[str]) -> list[Any]:
+    *others, last = texts
+    if others and last[:1].isalpha() and all(map(_WHOLE.fullmatch, others)):
+        raise click.ClickException(
+            f"all ids are numbers but the last, {last!r}: remove that row if it is a total, or pass --text-ids"
+        )
+    return _values(texts, blank="")
 
 
 def _matrix(path: Path) -> Any:

@@ -101,7 +101,7 @@ def _item_ids(items: Any) -> Array:
 
 
 def _per_item(values: Any, what: str, items: Array, dtype: Any = None, ndim: int = 1) -> Array:
-    array = np.asanyarray(values, dtype)
+    array: Array = np.asanyarray(values, dtype)
     if array.ndim != ndim or len(array) != len(items) or not array.size:
         wanted = "one value" if ndim == 1 else "one row"
         raise TreeError(f"{what} needs {wanted} for each of {len(items)} items, not the shape {array.shape}")

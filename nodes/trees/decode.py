@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .compiled import BYTES, INT, INTS, INTS_OUT, TABLE_OUT, kernel, load8, load32, step, types
+from .compiled import BYTES, INT, INTS, INTS_OUT, kernel, load8, load32, step, types
 from .lookup import Array
 
 FINE, CUT, EMPTY, GARBLED, BAD_KEY, TOO_LARGE, SECOND_META = range(7)
@@ -80,7 +80,7 @@ def count_records(data: Array) -> tuple[int, int, int]:
     return FINE, at, count
 
 
-@kernel(BYTES, INTS_OUT, INTS_OUT, types.boolean[::1], types.uint32[::1], TABLE_OUT, INTS_OUT)
+@kernel(BYTES, INTS_OUT, INTS_OUT, types.boolean[::1], types.uint32[::1], INT[:, ::1], INTS_OUT)
 def read_records(
     data: Array, codes: Array, ids: Array, is_leaf: Array, probability_bits: Array, names: Array, meta: Array
 ) -> tuple[int, int, int]:

@@ -2,10 +2,12 @@
 
 import numpy as np
 
-from .compiled import INT, INTS, INTS_OUT, TABLE, given, kernel, step, types
+from .compiled import INT, INTS, INTS_OUT, kernel, step, types
 from .lookup import ABSENT, Array
 
-_ROWS, _ROW_TABLE, _ROWS_OUT = given(types.int32), given(types.int32, 2), types.int32[::1]
+_ROWS_OUT = types.int32[::1]
+_ROWS = _ROWS_OUT.copy(readonly=True)
+_TABLE, _ROW_TABLE, _ODDS = (kind[:, ::1].copy(readonly=True) for kind in (INT, types.int32, types.float32))
 _STEP = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -19,14 +21,14 @@ def _mix(x: np.uint64) -> np.uint64:
 
 @step(types.uint64)
 def _fraction(x: np.uint64) -> float:
-    return np.int64(_mix(x) >> np.uint64(11)) * 2.0**-53  # type: ignore[return-value]
+    return np.int64(_mix(x) >> np.uint64(11)) * 2.0**-53
 
 
 @kernel(
     INTS,
     _ROWS,
-    TABLE,
-    given(types.float32, 2),
+    _TABLE,
+    _ODDS,
     _ROW_TABLE,
     _ROWS,
     types.uint64,
@@ -79,7 +81,7 @@ def draw(
             row = parents[row]
 
 
-@kernel(INTS, _ROWS, TABLE, TABLE, _ROW_TABLE, INTS_OUT, _ROWS_OUT, INT[:, :, ::1])
+@kernel(INTS, _ROWS, _TABLE, _TABLE, _ROW_TABLE, INTS_OUT, _ROWS_OUT, INT[:, :, ::1])
 def spread(
     ids: Array,
     parents: Array,

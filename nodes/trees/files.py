@@ -132,7 +132,7 @@ def _has_text(tree: Layout) -> int:
 def _records(keys: Array, values: Array) -> bytes:
     pairs = _join(b"\x0a", _sized(keys), b"\x12", _sized(values))
     records = _join(_fixed(_sizes(pairs).astype("<i4")), pairs)
-    return records[records != _GAP].astype(np.uint8).tobytes()
+    return bytes(records[records != _GAP].astype(np.uint8))
 
 
 def _join(*parts: bytes | Array) -> Array:

@@ -49,6 +49,7 @@ class Lookup:
     def find(self, keys: Array) -> Array:
         """For each key its place, or `ABSENT`."""
         flat = keys.ravel()
+        places: Array
         if self._sorted is None:
             places = self._places[np.minimum((flat - self._least).view(np.uint64), len(self._places) - 1)]
         else:

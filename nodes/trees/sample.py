@@ -84,7 +84,7 @@ class TreeSample(Node[Any, Any]):
     def process(self, item: Any) -> Iterable[Any]:
         if not isinstance(item, Mapping | list | tuple):
             raise TypeError(f"TreeSample takes dicts, tuples, lists or Columns, not {type(item).__name__}")
-        slots = dict(item) if isinstance(item, Mapping) else dict(enumerate(item))
+        slots: dict[Any, Any] = dict(item) if isinstance(item, Mapping) else dict(enumerate(item))
         target = _named(self._id_slot, slots)
         if isinstance(item, Columns) or (isinstance(item, Mapping) and _is_batch(slots, target)):
             return self._sample_rows(Columns(slots), target)
