@@ -86,6 +86,12 @@ def arrow_writer(kind, batches, path):
             writer.write_table(pa.table(dict(batch)))
 
 
+def tuned_parquet_writer(path, schema):
+    integers = {field.name: "DELTA_BINARY_PACKED" for field in schema if field.type == pa.int64()}
+    others = [name for name in schema.names if name not in integers]
+    return pq.ParquetWriter(path, schema, use_dictionary=others, column_encoding=integers)
+
+
 def from_pylist(rows, path):
     pq.write_table(pa.Table.from_pylist(rows), path)
 
@@ -171,7 +177,10 @@ def cases():
 
     digest = partial(table_digest, pq.read_table)
     yield "parquet", "rows", WriteParquet, rows, ROWS, digest, {"pyarrow from_pylist": from_pylist}
-    peers = {"pyarrow ParquetWriter": partial(arrow_writer, pq.ParquetWriter)}
+    peers = {
+        "pyarrow ParquetWriter": partial(arrow_writer, pq.ParquetWriter),
+        "the same, with delta encoding": partial(arrow_writer, tuned_parquet_writer),
+    }
     yield "parquet", "batches", WriteParquet, batches, 16 * BATCH, digest, peers
     yield "parquet", "6.5M rows of numbers", WriteParquet, numbers(20) * 20, 400 * BATCH, digest, peers
 

@@ -172,7 +172,9 @@ class ExternalDataset(SourceNode[Any]):
         if self._used is not None and isinstance(self._dataset, Iterator):
             self._dataset = self._make_dataset()
         dataset = self._dataset
-        iterator = iter(dataset() if callable(dataset) and not isinstance(dataset, Iterable) else dataset)
+        iterator: Iterator[Any] = iter(
+            dataset() if callable(dataset) and not isinstance(dataset, Iterable) else dataset
+        )
         if iterator is self._used:
             raise StatusError(
                 Code.FAILED_PRECONDITION,

@@ -24,6 +24,9 @@ from .tables import as_mappings, fields_of, refuse_unknown
 _SIGNS = "=+-@\uff1d\uff0b\uff0d\uff20"  # and their full-width forms
 _FORMULA = re.compile(rf"'*(?:[\t\r]|\s*[{re.escape(_SIGNS)}])")
 _HARMLESS = re.compile(r"'* *(?:-|[+-](?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][+-]?[0-9]+)?)")
+_MARKS = ',;|\t"\r\n'
+"""Text with any of these is quoted, so that a reader that guesses the delimiter is not misled."""
+_MARKED = re.compile(f"[{_MARKS}]")
 _PRINTABLE = (str, numbers.Number, np.bool_, np.datetime64, datetime.date, datetime.time, datetime.timedelta)
 
 
@@ -84,10 +87,11 @@ class WriteCsv(FileSink):
         )
 
     def _lines(self, columns: list[list[str]]) -> bytes:
-        if len(columns) == 1:  # readers skip blank lines
-            lines = [cell if cell.strip() or '"' in cell else f'"{cell}"' for cell in columns[0]]
-        else:
-            lines = list(map(self._delimiter.join, zip(*columns, strict=True)))
+        lines = list(map(self._delimiter.join, zip(*columns, strict=True)))
+        if not all(map(str.strip, columns[0])):  # readers skip a blank row, unless it has quotes
+            for number, (line, first) in enumerate(zip(lines, columns[0], strict=True)):
+                if not line.replace(self._delimiter, "").strip():
+                    lines[number] = f'"{first}"{line[len(first) :]}'
         lines.append("")
         return "\n".join(lines).encode()
 
@@ -117,14 +121,8 @@ class WriteCsv(FileSink):
         whole = "".join(texts)
         if self._guards and any(sign in whole for sign in _SIGNS + "\t\r"):
             texts = [text if text[:1].isalnum() else guard_formula(text) for text in texts]
-        delimiter = self._delimiter
-        if any(mark in whole for mark in (delimiter, '"', "\n", "\r")):
-            return [
-                '"' + text.replace('"', '""') + '"'
-                if delimiter in text or '"' in text or "\n" in text or "\r" in text
-                else text
-                for text in texts
-            ]
+        if any(mark in whole for mark in _MARKS):
+            return ['"' + text.replace('"', '""') + '"' if _MARKED.search(text) else text for text in texts]
         return texts
 
 

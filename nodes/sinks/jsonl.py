@@ -6,10 +6,11 @@ orjson writes NaN and infinity as null without a word, so output that holds a nu
 import dataclasses
 import datetime
 import decimal
+import io
 import itertools
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Unpack
 
 import numpy as np
@@ -41,27 +42,43 @@ class WriteJsonl(FileSink):
         self._refuses_nan = nan == "raise"
 
     def encode(self, rows: Sequence[Any]) -> bytes:
-        data = self._lines(rows)
+        data = _lines(rows)
         if self._refuses_nan and b"null" in data:
             _check_finite(rows)
         return data
 
     def encode_batch(self, batch: Columns) -> bytes:
-        if any(column.dtype.hasobject for column in batch.values()):
-            return self.encode(batch.rows())
-        if self._refuses_nan:
-            _check_finite(list(batch.values()))
-        return self._lines(batch.rows())
+        """Writes a column at a time, and weaves the values between their keys, which spares a dict for each row."""
+        step = 2 * len(batch) + 1
+        parts = [b"}\n"] * (step * batch.num_rows)
+        for number, (name, column) in enumerate(batch.items()):
+            key = (b"," if number else b"{") + _lines([{name: 0}])[1:-3]
+            parts[2 * number :: step] = [key] * batch.num_rows
+            if column.ndim == 1 and column.dtype.kind in "biuf":
+                parts[2 * number + 1 :: step] = self.encode([column])[1:-2].split(b",")
+            else:
+                values = _from_numpy(column) if column.dtype.kind not in "biuf" else list(column)
+                parts[2 * number + 1 :: step] = self.encode(values).splitlines()
+        lines = io.BytesIO()
+        lines.writelines(parts)
+        return lines.getvalue()
 
-    def _lines(self, rows: Sequence[Any]) -> bytes:
-        try:
-            return b"".join(map(orjson.dumps, rows, itertools.repeat(_plain), itertools.repeat(_OPTIONS)))
-        except orjson.JSONEncodeError:
-            pass
-        try:
-            return b"".join([orjson.dumps(_spelled_out(row), _plain, _OPTIONS) for row in rows])
-        except orjson.JSONEncodeError as error:
-            raise TypeError(f"cannot write this as JSON: {error}") from None
+
+def _lines(rows: Sequence[Any]) -> bytes:
+    try:
+        return _dumped(rows)
+    except orjson.JSONEncodeError:
+        pass
+    try:
+        return _dumped(map(_spelled_out, rows))
+    except orjson.JSONEncodeError as error:
+        raise TypeError(f"cannot write this as JSON: {error}") from None
+
+
+def _dumped(rows: Iterable[Any]) -> bytes:
+    lines = io.BytesIO()  # each of orjson's results holds kilobytes of spare room, so a join is far slower
+    lines.writelines(map(orjson.dumps, rows, itertools.repeat(_plain), itertools.repeat(_OPTIONS)))
+    return lines.getvalue()
 
 
 def _plain(value: Any) -> Any:
@@ -92,7 +109,7 @@ def _from_numpy(value: Any) -> Any:
         raise TypeError(f"JSON has no form for the dtype {dtype}; convert it in an earlier step")
     if dtype.kind == "M":
         value = np.ma.filled(value, np.datetime64("NaT", "s"))
-        return np.where(np.isnat(value), None, np.datetime_as_string(value)).tolist()  # type: ignore[call-overload]
+        return np.ma.array(np.datetime_as_string(value), mask=np.isnat(value)).tolist()
     if type(value) is np.ndarray and value.ndim and value.size and dtype.kind in "biuf":
         native = np.ascontiguousarray(value, dtype.newbyteorder("="))
         return orjson.Fragment(orjson.dumps(native, option=orjson.OPT_SERIALIZE_NUMPY))
@@ -123,7 +140,7 @@ def _check_finite(values: Sequence[Any]) -> None:
     for kind in kinds:
         if issubclass(kind, str | int | None):
             continue
-        alike = values if len(kinds) == 1 else [value for value in values if type(value) is kind]
+        alike: Any = values if len(kinds) == 1 else [value for value in values if type(value) is kind]
         finite = True
         if issubclass(kind, float | np.floating):
             finite = all(map(math.isfinite, alike))

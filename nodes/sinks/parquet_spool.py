@@ -19,6 +19,7 @@ _PREFIX = struct.Struct("<QQQ")
 """The length of a batch in the spool, its rows, and their weight."""
 _GROUP_BYTES = 32 << 20
 _GROUP_ROWS = 1 << 20
+_SAMPLE_ROWS = 8192
 _MOST_PIECES = 1024
 
 
@@ -42,17 +43,49 @@ def record(fields: Mapping[str, Any], given: Any, layout: bytes | None, frozen: 
 
 
 def convert(spool: Path, target: Path, compression: str | None) -> None:
-    with pa.memory_map(str(spool)) as file:
-        data = file.read_buffer()
+    with pa.OSFile(str(spool)) as file:
+
+        def read(offset: int, length: int) -> pa.RecordBatch:
+            file.seek(offset)
+            return pa.ipc.open_stream(file.read_buffer(length)).read_next_batch()
+
         rows = size = 0
-        for stream, batch_rows, batch_size in _records(data):
-            last, rows, size = stream, rows + batch_rows, size + batch_size
-        schema = pa.ipc.open_stream(last).schema
-        batches = (conform(pa.ipc.open_stream(s).read_next_batch(), schema) for s, _, _ in _records(data))
+        for offset, length, batch_rows, batch_size in _records(file):
+            last, rows, size = (offset, length), rows + batch_rows, size + batch_size
+        schema = read(*last).schema
+        batches = (conform(read(offset, length), schema) for offset, length, _, _ in _records(file))
         groups = max(-(size // -_GROUP_BYTES), -(rows // -_GROUP_ROWS))
-        with pq.ParquetWriter(target, schema, compression=compression) as writer:
-            for group in _regrouped(batches, -(rows // -groups)):
+        regrouped = _regrouped(batches, -(rows // -groups))
+        group = next(regrouped)
+        options = _encodings(pa.table(group[: min(_SAMPLE_ROWS, len(group) // 16 + 1)]), compression)
+        with pq.ParquetWriter(target, schema, **options) as writer:
+            while group is not None:
                 writer.write_batch(group)
+                group = next(regrouped, None)
+
+
+def _encodings(sample: pa.Table, compression: str | None) -> dict[str, Any]:
+    """Integers are written twice as fast as differences. They get a dictionary only where it saves space."""
+
+    def columns(options: dict[str, Any]) -> list[Any]:
+        file = pa.BufferOutputStream()
+        pq.write_table(sample, file, **options)
+        group = pq.read_metadata(pa.BufferReader(file.getvalue())).row_group(0)
+        return [group.column(number) for number in range(group.num_columns)]
+
+    def with_differences(paths: set[str]) -> dict[str, Any]:
+        return {
+            "compression": compression,
+            "use_dictionary": [path for path in sizes if path not in paths],
+            "column_encoding": dict.fromkeys(paths, "DELTA_BINARY_PACKED"),
+        }
+
+    usual = columns({"compression": compression})
+    sizes = {column.path_in_schema: column.total_compressed_size for column in usual}
+    integers = {column.path_in_schema for column in usual if column.physical_type in ("INT32", "INT64")}
+    tried = columns(with_differences(integers))
+    small = {c.path_in_schema for c in tried if c.total_compressed_size < 1.5 * sizes[c.path_in_schema]}
+    return with_differences(integers & small)
 
 
 def _widened(known: pa.Schema, new: pa.Schema, frozen: bool) -> pa.Schema:
@@ -74,12 +107,13 @@ def _widened(known: pa.Schema, new: pa.Schema, frozen: bool) -> pa.Schema:
     return wide
 
 
-def _records(data: pa.Buffer) -> Iterator[tuple[pa.Buffer, int, int]]:
+def _records(file: pa.NativeFile) -> Iterator[tuple[int, int, int, int]]:
+    """The offset and the prefix of each batch."""
     offset = 0
-    while offset < len(data):
-        length, rows, size = _PREFIX.unpack_from(data, offset)
+    while prefix := file.read_at(_PREFIX.size, offset):
+        length, rows, size = _PREFIX.unpack(prefix)
+        yield offset + _PREFIX.size, length, rows, size
         offset += _PREFIX.size + length
-        yield data[offset - length : offset], rows, size
 
 
 def _regrouped(batches: Iterator[pa.RecordBatch], rows: int) -> Iterator[pa.RecordBatch]:

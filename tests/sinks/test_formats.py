@@ -242,7 +242,7 @@ def test_parquet_groups_many_small_batches(write, monkeypatch):
     ],
 )
 def test_parquet_refuses_to_change_a_value_or_the_schema_of_a_full_file(write, values, options):
-    with pytest.raises((TypeError, ValueError), match="field 'a'|Field a "):
+    with pytest.raises((TypeError, ValueError), match=r"field 'a'|Field a "):
         write(WriteParquet, [{"a": value} for value in values], **options)
 
 
@@ -306,3 +306,25 @@ def test_tfrecord_bytes(write, compression, expand):
 def test_tfrecord_refuses_text(write):
     with pytest.raises(TypeError, match="a record is bytes, not str"):
         write(WriteTFRecord, ["abc"])
+
+
+def test_json_of_columns_is_that_of_their_rows():
+    columns = Columns(
+        {'a"\n': np.array([1, -2], ">i2")},
+        b=[True, False],
+        m=np.ma.array([np.nan, 0.1], mask=[1, 0]),
+        v=np.ma.array([[1, 2], [3, 4]], mask=[[0, 1], [0, 0]]),
+        s=["a,\r\n\x0b\u2028", ""],
+        o=np.array([{"k": [10**20]}, None], object),
+        t=np.array(["2020-01-02", "NaT"], "M8[D]"),
+    )
+    assert WriteJsonl("unused").encode_batch(columns) == WriteJsonl("unused").encode(columns.rows())
+
+
+def test_parquet_keeps_a_dictionary_for_integers_only_where_it_pays(write):
+    rng = np.random.default_rng(0)
+    columns = Columns(id=np.arange(20_000), hashed=rng.choice(rng.integers(2**63, size=10), 20_000))
+    (path,) = write(WriteParquet, [columns])
+    group = pq.read_metadata(path).row_group(0)
+    assert [group.column(number).has_dictionary_page for number in (0, 1)] == [False, True]
+    assert Columns(pq.read_table(path).to_pydict()) == columns
