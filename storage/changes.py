@@ -8,6 +8,9 @@ from typing import Any, Literal
 
 from .attribute import (
     CENTRAL,
+    MAX_INT,
+    MAX_TEXT,
+    MIN_INT,
     REPORTED,
     TYPE_NAMES,
     Attribute,
@@ -75,24 +78,57 @@ def check(request: Add | Remove | Replace) -> Change:
         raise invalid(f"expected Add, Remove or Replace, not {reprlib.repr(request)}")
     if not isinstance(request.mapping, Mapping):
         raise invalid(f"expected a mapping of hosts to attributes, not {reprlib.repr(request.mapping)}")
+    rows, classes = change.rows, dict[str, type]()
     for given, attributes in request.mapping.items():
-        if (host := check_host(given)) in change.rows:
+        if host := routine(given, attributes, classes):
+            row = dict(attributes)  # type: ignore[arg-type]
+        else:
+            row = _checked_row(host := check_host(given), attributes, change)
+            if change.prefix in (None, CENTRAL):  # else a bare name is not its own key
+                classes |= classes_of(row)
+        if rows.setdefault(host, row) is not row:
             raise invalid(f"host {host!r} is given twice")
-        row = change.rows[host] = {}
-        for key, value in _pairs(host, attributes, change.prefix or CENTRAL):
-            if change.verb == "remove":
-                row[key] = ""
-                continue
-            if row.setdefault(key, value) != value:
-                raise invalid(f"host {host!r} is given two values for {key!r}")
-            if change.types.setdefault(key, name := TYPE_NAMES[type(value)]) != name:
-                raise invalid(f"{key!r} is given both as a {change.types[key]} and as a {name}")
     for key in change.types if change.prefix else ():
         if prefix_of(key) != change.prefix:
             raise invalid(
                 f"{key!r} is under the prefix {prefix_of(key)!r}, but {change.prefix!r} is replaced"
             )
     return change
+
+
+def routine(host: Any, attributes: Any, classes: dict[str, type]) -> str | None:
+    """A shortcut: the host's name, if its attributes are plainly valid and like ones that were checked before."""
+    if type(attributes) is not dict:
+        return None
+    for key, value in attributes.items():
+        if (kind := type(value)) is not classes.get(key) or type(key) is not str:
+            return None
+        if kind is int:
+            if not MIN_INT <= value <= MAX_INT:
+                return None
+        elif kind is str:
+            if len(value) > MAX_TEXT or not value.isascii():
+                return None
+        elif value - value:  # infinite, or not a number
+            return None
+    if type(host) is str:
+        return host.strip() if len(host) <= MAX_TEXT and host.isascii() else None
+    return str(host) if type(host) is int else None
+
+
+def classes_of(row: Row) -> dict[str, type]:
+    return {key: type(value) for key, value in row.items()}
+
+
+def _checked_row(host: str, attributes: object, change: Change) -> Row:
+    """Also notes the types in `change`."""
+    row: Row = {}
+    for key, value in _pairs(host, attributes, change.prefix or CENTRAL):
+        if row.setdefault(key, value) != value and change.verb != "remove":
+            raise invalid(f"host {host!r} is given two values for {key!r}")
+        if change.verb != "remove" and change.types.setdefault(key, name := TYPE_NAMES[type(value)]) != name:
+            raise invalid(f"{key!r} is given both as a {change.types[key]} and as a {name}")
+    return row
 
 
 def _pairs(host: str, attributes: object, prefix: str) -> Iterator[tuple[str, Value]]:

@@ -80,7 +80,7 @@ class _Parser:
             raise invalid(f"{sign} needs one number, not {','.join(literals)[:200]!r}")
         if self._types.get(key, "number") != "number":
             raise invalid(f"{sign} compares numbers, but {key!r} is a {self._types[key]}")
-        return lambda row: key in row and holds(row[key], bound)  # type: ignore[arg-type]
+        return lambda row: key in row and holds(row[key], bound)
 
     def _literal(self) -> str:
         quoted, bare = self._take(_VALUE).groups()

@@ -38,6 +38,9 @@ def explained(action: str) -> Iterator[None]:
 class Disk:
     """Nothing is durable until `sync` (a file's bytes) or `sync_folder` (its name)."""
 
+    def random(self, size: int) -> bytes:
+        return os.urandom(size)
+
     def read(self, path: Path, offset: int = 0, size: int = -1) -> bytes | None:
         try:
             with open(path, "rb", buffering=0) as file:

@@ -102,7 +102,7 @@ class Journal:
 
     def rewrite(self, mirror: bytes) -> None:
         """Replace mirror and log with a new mirror, durably. A crash or an error leaves the old or the new."""
-        disk, seal = self._disk, os.urandom(SEAL_BYTES)
+        disk, seal = self._disk, self._disk.random(SEAL_BYTES)
         head = records.header(seal) + records.prefix(mirror, seal)
         with explained(f"write to {self.path}"):
             with contextlib.ExitStack() as failure:

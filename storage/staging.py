@@ -10,8 +10,8 @@ from typing import Any
 
 import orjson
 
-from .attribute import MAX_INT, MAX_TEXT, MIN_INT, Row, invalid
-from .changes import Add, Change, Remove, Replace, check
+from .attribute import invalid
+from .changes import Add, Change, Remove, Replace, check, classes_of, routine
 from .disk import DISK, Disk
 from .errors import Code, StatusError
 from .table_file import TableFile
@@ -31,6 +31,17 @@ class StagedWriter:
             self._file.close()
             raise
 
+    def restore(self, state: dict[str, Any]) -> None:
+        self._first: int = state["first"]
+        self._blocks: list[bytes] = list(state["blocks"])
+        self._decoded: dict[int, list[Change]] = {}
+        self._open: list[Change] = []
+        self._classes: dict[str, type] = {}
+        """While the last open change is an add: the class of a value that it has for each key."""
+        self._forget_written()
+        self._types: dict[str, str] = self._types_after([])
+        """Right for every key that has a holder by now. It may also list keys that have lost their last."""
+
     def stage(self, requests: Iterable[Request]) -> None:
         """Take all of `requests`, or refuse them all if the store would refuse one when its turn comes."""
         changes = [check(request) for request in requests]
@@ -48,77 +59,41 @@ class StagedWriter:
         for change in changes:
             if change.verb == "add" and self._classes:
                 self._open[-1].types |= change.types
-                self._merge(change.rows)
+                for host, row in change.rows.items():
+                    self._open[-1].rows.setdefault(host, row).update(row)
             else:
                 self._open.append(change)
                 self._classes = {}
             if change.verb == "add":
-                self._classes |= {
-                    key: type(value) for row in change.rows.values() for key, value in row.items()
-                }
+                self._classes |= classes_of(next(iter(change.rows.values()), {}))
 
     def stage_add(self, request: Add) -> None:
         """`stage` for one `Add`, quicker when it has plain values for keys that the last ones had."""
         mapping: Any = request.mapping
-        if type(mapping) is not dict or len(mapping) != 1:
-            return self.stage([request])
-        ((host, given),) = mapping.items()
-        if type(host) is int:
-            host = str(host)
-        elif type(host) is not str or not (host.isascii() and 0 < len(host := host.strip()) <= MAX_TEXT):
-            return self.stage([request])
-        classes = self._classes
-        if type(given) is not dict or not classes:
-            return self.stage([request])
-        for key, value in given.items():
-            if (
-                (kind := type(value)) is not classes.get(key)
-                or type(key) is not str
-                or not (
-                    MIN_INT <= value <= MAX_INT
-                    if kind is int
-                    else value.isascii() and len(value) <= MAX_TEXT
-                    if kind is str
-                    else value - value == 0
-                )
-            ):
-                return self.stage([request])
-        if (row := self._open[-1].rows.get(host)) is None:
-            self._open[-1].rows[host] = given.copy()
-        else:
-            row |= given
-        return None
+        if self._classes and type(mapping) is dict and len(mapping) == 1:
+            ((given, attributes),) = mapping.items()
+            if host := routine(given, attributes, self._classes):
+                self._open[-1].rows.setdefault(host, {}).update(attributes)
+                return
+        self.stage([request])
 
     def snapshot(self) -> dict[str, Any]:
         if self._open:
+            self._decoded[self._first + len(self._blocks)] = self._open
             self._blocks.append(orjson.dumps(self._open))
             self._open, self._classes = [], {}
         return {"first": self._first, "blocks": list(self._blocks)}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self._first: int = state["first"]
-        self._blocks: list[bytes] = list(state["blocks"])
-        self._open: list[Change] = []
-        self._classes: dict[str, type] = {}
-        """While the last open change is an add: the class of a value that it has for each key."""
-        self._forget_written()
-        self._types = self._types_after([])
-        """Right for every key that has a holder by now. It may also list keys that have lost their last."""
 
     def commit(self, state: dict[str, Any]) -> None:
         first = state["first"]
         for number in range(self._written(first), first + len(state["blocks"])):
             block = state["blocks"][number - first]
-            self._file.write(_decode(block), {self._writer: number + 1}, block)
+            changes = self._decoded.pop(number, None) or _decode(block)
+            self._file.write(changes, {self._writer: number + 1}, block)
         self._forget_written()
 
     def close(self) -> None:
         self._file.close()
-
-    def _merge(self, rows: dict[str, Row]) -> None:
-        merged = self._open[-1].rows
-        for host, row in rows.items():
-            merged.setdefault(host, row).update(row)
 
     def _written(self, at_least: int) -> int:
         """How many of this writer's blocks the store has."""

@@ -12,7 +12,7 @@ from .records import Contents
 from .table import PAGES, Table, encode_edit
 
 MIN_LOG_BYTES = 256 << 10
-"""A log is compacted once it is larger than both this and its mirror."""
+"""A log is compacted once it is larger than both this and twice its mirror."""
 _DYING_WRITER_S = 10.0
 
 
@@ -74,7 +74,7 @@ class TableFile:
         assert self._journal is not None
         edit = encode_edit(encoded or changes, marks)
         writer, self._writer = self._writer, None
-        if not self._mirror_bytes or self._log_bytes > max(self._mirror_bytes, MIN_LOG_BYTES):
+        if not self._mirror_bytes or self._log_bytes > max(2 * self._mirror_bytes, MIN_LOG_BYTES):
             self._compact(self._journal)
         for change in changes:
             table.apply(change)

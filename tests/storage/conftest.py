@@ -3,6 +3,7 @@
 import errno
 import inspect
 import itertools
+import random
 import sys
 import textwrap
 
@@ -95,6 +96,9 @@ class FakeDisk:
     def hold(self, thing):
         self.descriptors[fd := next(self.numbers)] = thing
         return fd
+
+    def random(self, size):
+        return random.Random(next(self.numbers)).randbytes(size)
 
     def read(self, path, offset=0, size=-1):
         file = self.names.get(path)

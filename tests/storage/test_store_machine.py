@@ -104,6 +104,7 @@ class StoreMachine(RuleBasedStateMachine):
     @rule(fault=faults, data=st.data())
     def reopen(self, fault, data):
         self.attempt(self.store.close, self.model, fault, data)
+        self.store.close()  # after a crash it is a new one
         self.store = self.open()
 
     @rule(data=st.data())
@@ -173,6 +174,12 @@ class StagingMachine(RuleBasedStateMachine):
         self.writer.commit(pickle.loads(self.snapshots[0][0]))
 
     @rule()
+    def a_repeated_commit_writes_nothing(self):
+        before = self.disk.read(FOLDER / "attributes.journal")
+        self.writer.commit(pickle.loads(self.snapshots[0][0]))
+        assert self.disk.read(FOLDER / "attributes.journal") == before
+
+    @rule()
     def next_epoch(self):
         self.writer.commit(self.writer.snapshot())
         self.writer.restore(pickle.loads(self.fresh))
@@ -193,10 +200,10 @@ def test_every_acknowledged_change_survives_whole(run_machine, machine):
     [
         (StoreMachine, TableFile, "write", "self._writer, None", "self._writer, self._writer"),
         (StoreMachine, Table, "apply", "self.types.pop(key, None)", "pass"),
-        (StagingMachine, StagedWriter, "commit", "number + 1}", "number + 2}"),
+        (StagingMachine, StagedWriter, "commit", "{self._writer: number + 1}", "{}"),
         (StagingMachine, StagedWriter, "stage", "self._types |= types", "pass"),
     ],
-    ids=["memory ahead of disk", "type outlives key", "mark too far", "staged type forgotten"],
+    ids=["memory ahead of disk", "type outlives key", "no mark", "staged type forgotten"],
 )
 def test_the_machines_find_a_planted_bug(catches, bug):
     catches(*bug)
