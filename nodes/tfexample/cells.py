@@ -86,9 +86,11 @@ class Cells:
     def __init__(self, data: Array, offsets: Array, names: Names, lists: bool) -> None:
         self.num_records = len(offsets) - 1
         self._data, self._names, self._lists = data, names, lists
-        self._cells = np.empty((len(names.listed), 2 * self.num_records), np.int64)
-        self._cells.fill(ABSENT)
-        bad = _kernels().locate(data, offsets, SECOND if lists else FIRST, *names.table, self._cells.ravel())
+        # Rows whose length is a power of two, as a batch's often is, would all compete for one set of the cache.
+        table = np.empty((len(names.listed), 2 * self.num_records | 8), np.int64)
+        table.fill(ABSENT)
+        self._cells = table[:, : 2 * self.num_records]
+        bad = _kernels().locate(data, offsets, SECOND if lists else FIRST, *names.table, table)
         if bad >= 0:
             raise BadRecord(bad, "its bytes are not a well-formed Example")
 
@@ -102,7 +104,7 @@ class Cells:
             feature, record = divmod(cell, self.num_records)
             _fail(self._names.listed[numbers[feature]], None, record, what)
 
-        return self._read(self._cells.take(numbers, 0).ravel(), dtype, size, fail)
+        return self._read(self._cells[numbers].ravel(), dtype, size, fail)
 
     def column(self, name: str, dtype: str) -> Column:
         cells, step_splits = self._cells[self._names.numbers[name]], None

@@ -11,6 +11,7 @@ from headrace.engine import Code, Many, Node, NodeOptions, Reject, StatusError
 from .cells import BadRecord, Cells, Names
 from .fixed import FixedGroup
 from .records import Records
+from .rows import PackedRow
 from .specs import FixedLen, FixedLenSequence, Form, Sparse, Varying
 from .wire import Array
 
@@ -86,6 +87,13 @@ class _Parse(Node[Serialized, Out]):
     stateless = True
     draws_random = False
 
+    def __init__(self, **options: Unpack[NodeOptions]) -> None:
+        options.setdefault("borrow", True)  # no result is a view of the records
+        super().__init__(**options)
+
+    def _for_edge(self, row: Out) -> Out:
+        return row
+
     def _batch(self, data: Array, offsets: Array) -> Out:
         raise NotImplementedError
 
@@ -105,7 +113,7 @@ class _Parse(Node[Serialized, Out]):
 
     def process(self, item: Serialized) -> Iterator[Any]:
         if isinstance(item, _ONE_RECORD):
-            yield self(item)
+            yield self._for_edge(self(item))
             return
         records = Records.pack(item)
         try:
@@ -131,7 +139,7 @@ class _Parse(Node[Serialized, Out]):
         for start in range(0, len(items), _RECORDS_AT_ONCE):
             some: Sequence[Any] = items[start : start + _RECORDS_AT_ONCE]
             if (rows := self._rows_together(some)) is not None:
-                yield Many(rows)
+                yield Many(list(map(self._for_edge, rows)))
             else:
                 for item in some:
                     yield from self.process(item)
@@ -166,6 +174,9 @@ class ParseExample(_Parse[Features]):
 
     def _rows(self, data: Array, offsets: Array) -> list[Features]:
         return self._plan.rows(data, offsets)
+
+    def _for_edge(self, row: Features) -> Features:
+        return PackedRow(row)
 
 
 class ParseSequenceExample(_Parse[SequenceFeatures]):

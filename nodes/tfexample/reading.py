@@ -14,6 +14,7 @@ from .jit import (
     INT,
     INTS,
     INTS_OUT,
+    TABLE_OUT,
     Bytes,
     Ints,
     kernel,
@@ -38,6 +39,8 @@ from .wire import (
     SECOND,
     VARINT,
 )
+
+_ODD = 0x2545F4914F6CDD1D
 
 
 @step(BYTES, INT, INT)
@@ -99,11 +102,25 @@ def _word(data: Bytes, at: int, end: int) -> int:
 @kernel(BYTES, INT, INT, forceinline=True)
 def name_hash(data: Bytes, at: int, end: int) -> int:
     mixed = end - at
-    while at < end:
-        mixed = (mixed ^ _word(data, at, end)) * 0x2545F4914F6CDD1D
+    last = _word(data, at, end) if end - at < 8 else load64(data, end - 8)
+    while end - at > 8:
+        mixed = (mixed ^ load64(data, at)) * _ODD
         mixed ^= mixed >> 32
         at += 8
-    return (mixed * 0x2545F4914F6CDD1D) >> 40
+    mixed = (mixed ^ last) * _ODD
+    return ((mixed ^ mixed >> 32) * _ODD) >> 40
+
+
+@step(BYTES, INT, INT, BYTES, INT, INT)
+def _same(data: Bytes, at: int, end: int, names: Bytes, start: int, stop: int) -> bool:
+    """Whether two names are equal. Long ones end with a word that overlaps the one before."""
+    if stop - start != end - at:
+        return False
+    if end - at < 8:
+        return _word(data, at, end) == _word(names, start, stop)
+    while end - at > 8 and load64(data, at) == load64(names, start):
+        at, start = at + 8, start + 8
+    return end - at <= 8 and load64(data, end - 8) == load64(names, stop - 8)
 
 
 @step(BYTES, INT, INT, BYTES, INTS, INTS)
@@ -112,25 +129,17 @@ def _find(data: Bytes, at: int, end: int, names: Bytes, name_offsets: Ints, slot
     slot = name_hash(data, at, end)
     while True:
         number: int = slots[slot & (len(slots) - 1)]
-        if number < 0:
-            return -1
-        start, stop = name_offsets[number], name_offsets[number + 1]
-        if stop - start == end - at:
-            i = 0
-            while i < end - at and _word(data, at + i, end) == _word(names, start + i, stop):
-                i += 8
-            if i >= end - at:
-                return number
+        if number < 0 or _same(data, at, end, names, name_offsets[number], name_offsets[number + 1]):
+            return number
         slot += 1
 
 
-@kernel(BYTES, INTS, INT, BYTES, INTS, INTS, INTS_OUT)
+@kernel(BYTES, INTS, INT, BYTES, INTS, INTS, TABLE_OUT)
 def locate(
     data: Bytes, offsets: Ints, map_tag: int, names: Bytes, name_offsets: Ints, slots: Ints, cells: Ints
 ) -> int:
-    """Set `cells[name, record]` to the last entry for each name. Returns the first malformed record, or -1."""
-    count = len(offsets) - 1
-    for record in range(count):
+    """Put each record's last entry for a name in that name's row. Returns the first malformed record, or -1."""
+    for record in range(len(offsets) - 1):
         at, end = offsets[record], offsets[record + 1]
         while at < end:
             tag, in_map, at = _field(data, at, end)
@@ -153,8 +162,7 @@ def locate(
                         cell = in_entry if leads else cell
                 number = _find(data, name, name_end, names, name_offsets, slots)
                 if number >= 0:
-                    place = 2 * (number * count + record)
-                    cells[place], cells[place + 1] = cell, in_map
+                    cells[number, 2 * record], cells[number, 2 * record + 1] = cell, in_map
     return -1
 
 
