@@ -104,7 +104,9 @@ def dataloader(row: str, chunk: int, count: int) -> Passes:
     dataset = _Dataset(WORKLOADS[row].make, count)
     if row in ("image", "big"):
         loader = DataLoader(dataset, batch_size=None if chunk == 1 else chunk, **options)
-        yield lambda: loader if chunk == 1 else itertools.chain.from_iterable(batch.numpy() for batch in loader)
+        yield (
+            lambda: loader if chunk == 1 else itertools.chain.from_iterable(batch.numpy() for batch in loader)
+        )
     else:
         loader = DataLoader(dataset, batch_size=chunk, collate_fn=list, prefetch_factor=8, **options)
         yield lambda: itertools.chain.from_iterable(loader)
@@ -120,7 +122,9 @@ def grain(row: str, chunk: int, count: int) -> Passes:
     dataset = grain.MapDataset.range(length).map(make).repeat()
     in_order = dataset.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
     buffered = 2 if WORKLOADS[row].result_bytes > 1000 else 16
-    results = iter(in_order.mp_prefetch(grain.MultiprocessingOptions(WORKERS, per_worker_buffer_size=buffered)))
+    results = iter(
+        in_order.mp_prefetch(grain.MultiprocessingOptions(WORKERS, per_worker_buffer_size=buffered))
+    )
     with contextlib.closing(results):
         yield lambda: flatten(itertools.islice(results, length))
 

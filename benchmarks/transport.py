@@ -38,7 +38,9 @@ def _tuned(row: str, contender: str, expected: object) -> tuple[int, int]:
         if digest != expected:
             raise AssertionError(f"{contender} gives other results on {row} than a plain loop")
     chunk = max(rates, key=rates.__getitem__)
-    return chunk, min(workload.count, int(rates[chunk] * _PASS_S)) if workload.result_bytes > 1000 else workload.count
+    return chunk, min(
+        workload.count, int(rates[chunk] * _PASS_S)
+    ) if workload.result_bytes > 1000 else workload.count
 
 
 def throughput(row: str, repeats: int) -> None:
@@ -62,5 +64,7 @@ def start(repeats: int) -> None:
         first_at, first = _measure("start", contender, 1, 1000)
         return first_at - began, first
 
-    contenders = {label: functools.partial(measure, name) for name, label in {"headrace": "Headrace", **_PEERS}.items()}
+    contenders = {
+        label: functools.partial(measure, name) for name, label in {"headrace": "Headrace", **_PEERS}.items()
+    }
     show("start", "s to the first result", alternate(contenders, repeats), lower_is_better=True)

@@ -167,6 +167,9 @@ class Carrier(Generic[Out]):
         """Have the next pass go on from `state`. It holds pickles, so load only what you trust."""
         self._identity.check(state, self._given_seed, "the state")
         self._leave_epoch()
+        if state["pinned"] != self._job.pinned:
+            self._stop(report=True)
+            self._job.pinned = dict(state["pinned"])
         self._seed, self._next_epoch, self._next_cut = state["seed"], state["epoch"], state["cut"]
 
     def _items(self, borrow: bool) -> Iterator[Out]:

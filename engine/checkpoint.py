@@ -32,6 +32,7 @@ class Checkpoint:
                 self.state = state = pickle.loads(data)
                 identity.check(state, seed, f"the checkpoint in {self.folder}")
                 job.id, job.finished, job.resumed = state["job"], state["finished"], True
+                job.pinned = state["pinned"]
         except BaseException:
             self.close()
             raise

@@ -84,7 +84,7 @@ class Epoch:
                         self._guarded(self._session.send, Published(DONE, size))
         except GeneratorExit:
             if not self._superseded:
-                with contextlib.suppress(WorkerDied):
+                with contextlib.suppress(WorkerDied, OSError):
                     self._session.send(Pause())
             raise
 

@@ -1,6 +1,7 @@
 """An exception on its way from an interceptor to the caller, or to the dead letters."""
 
 import contextlib
+import os
 import reprlib
 import traceback
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any
 from .errors import NodeError, RemoteTraceback
 from .pickling import Classes
 
+_ENGINE = os.path.dirname(__file__)
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 200
 _brief.maxdict = _brief.maxlist = _brief.maxtuple = 10
@@ -34,7 +36,10 @@ class Failure:
         if type(error) is RuntimeError and isinstance(error.__cause__, StopIteration):  # from a generator
             error = error.__cause__
         summary = f"{type(error).__name__}: {error}"
-        text = "".join(traceback.format_exception(error))
+        start = error.__traceback__
+        while start is not None and os.path.dirname(start.tb_frame.f_code.co_filename) == _ENGINE:
+            start = start.tb_next
+        text = "".join(traceback.format_exception(type(error), error, start))
         if not isinstance(error, Exception) or isinstance(error, StopIteration):
             # In the caller these would end a loop, or the program, as if all were well.
             cause, error = error, NodeError(f"node {node!r} raised {error!r} {where}")

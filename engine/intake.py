@@ -1,7 +1,6 @@
 """How a node's input edges become one numbered stream."""
 
 import zlib
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +25,7 @@ class End(NamedTuple):
 class Intake:
     """A source's input: nothing but positions."""
 
-    def __init__(self, spec: Spec, edges: Sequence[Edge], seed: tuple[int, int]) -> None:
+    def __init__(self, spec: Spec, edges: list[Edge], seed: tuple[int, int]) -> None:
         self.spec = spec
         self.edges = edges
         self.seed = seed
@@ -136,6 +135,6 @@ class _Draw(Intake):
         return np.array(racing)[times[:, racing].argmin(axis=1)]
 
 
-def make_intake(spec: Spec, edges: Sequence[Edge], seed: tuple[int, int]) -> Intake:
+def make_intake(spec: Spec, edges: list[Edge], seed: tuple[int, int]) -> Intake:
     rule = spec.join.rule if spec.join else "any"
     return ({"any": _Any, "all": _All, "draw": _Draw}[rule] if edges else Intake)(spec, edges, seed)

@@ -33,6 +33,7 @@ from .messages import (
     Order,
     Published,
     Seat,
+    Shed,
 )
 from .node import SKIP, Context, EndOfStream, Node, Reject, Transform, defines
 from .outbox import Outbox, Waits
@@ -84,6 +85,7 @@ class Interceptor:
         self.outbox = Outbox(spec, step, self._encoder, gauge, plan.window_bytes, send)
 
         self._single = isinstance(node, Transform) and type(node).process is Transform.process
+        self._shares_work = spec.options.workers > 1 and not spec.keyed
         self._has_hook = defines(node, "process_frame")
         self._uses_hook = self._has_hook and not (spec.keyed or spec.options.handles_errors)
         # A stateless generator that is cut short is run again from the start of its order, on the same seed.
@@ -94,6 +96,9 @@ class Interceptor:
         self._blocked = False
         self._halted = DONE
         """After an input has stopped or failed the node: the outcome for the work that is still queued."""
+        self._size = self._sheds = 0
+        self._may_shed = False
+        self._unbegun: Iterator[int] | None = None
         self.closing = False
 
     def open(self) -> bool:
@@ -133,6 +138,17 @@ class Interceptor:
             self._running = None
             self._orders.popleft()
 
+    def shed(self) -> None:
+        """Hand back all work after the item in hand, for other workers. The second thread calls this."""
+        with self.outbox.lock:
+            if self._may_shed and self.outbox.active and self._unbegun is not None:
+                self._may_shed = False
+                self._size -= len(
+                    list(self._unbegun)
+                )  # one step, which the node's thread cannot come between
+                self._sheds += 1
+                self._send(Shed(self._size, self.outbox.busy_s))
+
     def _cancel(self) -> None:
         if self._running is not None:
             self._running.close()
@@ -156,8 +172,8 @@ class Interceptor:
         return True
 
     def _carry_out(self, order: Order) -> Waits:
-        halted = self._halted
-        if (order.kind == WORK and halted != DONE) or (order.kind == FINISH and halted == FAILED):
+        void = self._halted != DONE or order.sheds < self._sheds
+        if (order.kind == WORK and void) or (order.kind == FINISH and self._halted == FAILED):
             self._send(Published(STOPPED))
         elif order.kind in (WORK, FINISH):
             yield from self._work(order)
@@ -197,6 +213,9 @@ class Interceptor:
         first = 0
         if replay is not None and self._single and self._node.stateless and order.kind == WORK:
             first, replay = replay.done, None
+        with outbox.lock:
+            self._size, self._unbegun = len(positions), None
+            self._may_shed = self._shares_work and order.kind == WORK and order.replay is None
         if self._seeds_orders:
             seed_generators(self._ctx, order.kind, positions[0])
         outbox.start(
@@ -236,12 +255,16 @@ class Interceptor:
             except EndOfStream:
                 if self._spec.keyed:
                     raise GraphError("a node with a key cannot end its input with EndOfStream") from None
-                outbox.end_inputs(len(positions) - outbox.done)
+                with outbox.lock:
+                    self._may_shed = False
+                    outbox.end_inputs(self._size - outbox.done)
                 return STOPPED if order.kind == WORK else DONE, None
             except _Rejected as rejected:
                 reject = rejected.reject
                 return FAILED, self._failure(reject.error, f"on {brief(reject.item)}")
             except BaseException as error:
+                with outbox.lock:
+                    self._may_shed = False
                 if whole and self._node.stateless:  # go over it again to find the item
                     whole, inputs = False, iter(self._inputs(order, positions))
                     outbox.rewind()
@@ -272,7 +295,9 @@ class Interceptor:
     def _outputs(self, order: Order, positions: Sequence[int], inputs: Iterator[Any]) -> Iterator[Any]:
         """Run the order's remaining inputs, marking in the outbox where each one ends."""
         gauge, ends, outputs = self._gauge, self.outbox.ends, self.outbox.items
-        numbered = zip(positions[self.outbox.done :], inputs)  # noqa: B905
+        with self.outbox.lock:
+            self._unbegun = iter(positions[self.outbox.done : self._size])
+        numbered = zip(self._unbegun, inputs)  # noqa: B905
         call = self._callable(order)
         if self._single and order.kind == WORK:
             for gauge[0], item in numbered:

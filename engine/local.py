@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import os
 import pickle
+import secrets
 import socket
 import subprocess
 import sys
@@ -27,6 +28,8 @@ _BOOT = (
     "import sys; sys.path[:] = sys.argv[2:]; from headrace.engine.supervisor import main; "
     "main(*map(int, sys.argv[1].split()))"
 )
+_MARKER = "HEADRACE_CARRIER"
+"""An environment variable by which the carrier's descendants are known even if they leave its session."""
 _EXIT_WAIT_S = 10.0
 
 
@@ -42,6 +45,7 @@ class LocalSession:
     ) -> None:
         """Every process of the job holds the descriptors in `inherited` open for as long as it lives."""
         self._owner = os.getpid()
+        self._marker = secrets.token_hex(16)
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as theirs:
             self.arena = Arena()
             undo.callback(self.arena.close)
@@ -63,7 +67,7 @@ class LocalSession:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, " ".join(map(str, arguments)), *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,
-                env=environment(launch.plan, seed),
+                env={**environment(launch.plan, seed), _MARKER: self._marker},
                 pass_fds=arguments[:3] + arguments[4:],
                 start_new_session=True,
             )
@@ -156,5 +160,6 @@ class LocalSession:
 
         for pid in psutil.pids():
             with contextlib.suppress(ProcessLookupError, PermissionError, psutil.Error):
-                if os.getsid(pid) == self._process.pid:
-                    psutil.Process(pid).kill()
+                process = psutil.Process(pid)
+                if os.getsid(pid) == self._process.pid or process.environ().get(_MARKER) == self._marker:
+                    process.kill()

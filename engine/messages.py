@@ -59,6 +59,8 @@ class Order(NamedTuple):
     condemned: dict[int, Exception] | None = None
     """Positions of items that must fail without being run, because they kill the interceptor."""
     start: Start | None = None
+    sheds: int = 0
+    """How many `Shed`s the router had had from this interceptor. Work from before the last one is void."""
 
 
 class Credit(NamedTuple):
@@ -107,6 +109,13 @@ class Blocked(NamedTuple):
     size: int
     credits: int
     """How many `Credit`s it has had. If another is on its way, this message is out of date."""
+
+
+class Shed(NamedTuple):
+    """The interceptor is held up by a slow item. It does only this many inputs of its order, and no queued work."""
+
+    keep: int
+    busy_s: float
 
 
 class Broken(NamedTuple):
@@ -159,6 +168,6 @@ class Ended(NamedTuple):
     error: Failure | Exception | None
 
 
-KINDS: tuple[type[tuple[Any, ...]], ...] = (Order, Credit, Cancel, Close, Published, Blocked, Broken)
+KINDS: tuple[type[tuple[Any, ...]], ...] = (Order, Credit, Cancel, Close, Published, Blocked, Shed, Broken)
 KINDS += (Begin, Pause, Commit, Began, Lettered, Restarted, Drained, Ended)
 Message = tuple[Any, ...]

@@ -80,6 +80,8 @@ class Job:
     checkpointed: bool = False
     resumed: bool = False
     finished: bool = False
+    pinned: dict[str, bytes] = field(default_factory=dict)
+    """What the job saw when it first started. `claim` adds to it; it reaches every interceptor and every resume."""
 
 
 @dataclass
@@ -118,6 +120,8 @@ class Node(Generic[In, Out]):
     """The results would depend on the number of workers, so `workers` and `key` are refused."""
     survives_errors: bool = False
     """A failed `process` leaves the state sound, so `on_error`, `retries` and `timeout` are allowed."""
+    keeps_items: bool = False
+    """Items stay in the state after `process` returns, so `borrow` is refused."""
     draws_random: bool = True
     """`process` may use the global generators, so the engine spends time on making them repeat."""
     runs_in_caller: Literal["never", "if unpicklable", "always"] = "never"

@@ -22,7 +22,7 @@ from .node import SKIP, Many, To
 from .plan import Spec, Step
 from .replay import Replay
 
-_FRAME_BYTES = 4 << 20
+_FRAME_BYTES = 16 << 20
 _PICKLE_BYTES = 512 << 10
 """The most that a frame holds in its pickle, by estimate, as opposed to blocks of their own."""
 _FIELD_BYTES = 12
@@ -62,7 +62,7 @@ class Outbox:
         self._spec = spec
         self._reader_keys = step.reader_keys
         self._encoder = encoder
-        self._lock = encoder.lock
+        self.lock = encoder.lock
         self._gauge = gauge
         self._frame_bytes = min(_FRAME_BYTES, window_bytes // 4)
         self._pickle_bytes = min(_PICKLE_BYTES, self._frame_bytes)
@@ -99,6 +99,10 @@ class Outbox:
     def done(self) -> int:
         """The number of the order's inputs that are finished."""
         return self._done_before + len(self.ends)
+
+    @property
+    def busy_s(self) -> float:
+        return time.perf_counter() - self._started
 
     def start(self, replay: Mark | None, first: int, single: bool, spans_inputs: bool) -> None:
         """Begin an order at its input `first`. `single` says that no input has more than one output."""
@@ -173,16 +177,16 @@ class Outbox:
             groups += groups_of(key, [item]) if port == keyed_port else b"\0"
         holdings: list[Holding] = []
         try:
-            with self._lock:
+            with self.lock:
                 record, size = self._encoder.seal(item, holdings)
             if not self._covers(port, size):
                 self.flush()
                 yield from self._wait(port, size)
         except BaseException:
-            with self._lock:
+            with self.lock:
                 self._encoder.release(holdings)
             raise
-        with self._lock:
+        with self.lock:
             self._append(record, port, groups, holdings)
             if holdings:
                 self._block_bytes += size
@@ -193,7 +197,7 @@ class Outbox:
 
     def reject(self, letter: dict[str, Any], ends_input: bool) -> None:
         """Emit a dead letter. If it ends the input, no frame can hold the one without the other."""
-        with self._lock:
+        with self.lock:
             if ends_input and self._replay is not None:
                 self._replay.give_up(self.done)
             if self._replay is None or not self._drops():
@@ -205,13 +209,13 @@ class Outbox:
 
     def end_inputs(self, count: int) -> None:
         """Finish this many inputs at once, after `process_frame`."""
-        with self._lock:
+        with self.lock:
             self.ends.append(len(self.items))
             self._done_before += count - 1
 
     def rewind(self) -> None:
         """The input in hand will be run again: drop the outputs that it has given so far."""
-        with self._lock:
+        with self.lock:
             self.flush()
             (done, given), self._carried = self._carried, (0, 0)
             if self._replay is not None:
@@ -226,25 +230,25 @@ class Outbox:
 
     def publish_waiting(self) -> None:
         """Publish what there is. This alone is safe to call from the second thread."""
-        with self._lock:
+        with self.lock:
             if len(self.items) > self._sent:
                 self._publish(RUNNING)
 
     def flush(self) -> None:
-        with self._lock:
+        with self.lock:
             self.publish_waiting()
             self._clear()
             self._measure_room()
 
     def finish(self, outcome: int, failure: Failure | None = None) -> None:
         """Publish what is left of the order, with its outcome."""
-        with self._lock:
+        with self.lock:
             self._publish(outcome, failure)
             self._clear()
             self.active = False
 
     def abandon(self) -> None:
-        with self._lock:
+        with self.lock:
             for sealed in self._sealed:
                 self._encoder.release(sealed.holdings)
                 self._total_items[sealed.port] -= 1
@@ -253,7 +257,7 @@ class Outbox:
             self.active = False
 
     def take_credit(self, credit: Credit) -> None:
-        with self._lock:
+        with self.lock:
             self._credit = credit
             self._credits += 1
             self._encoder.free(credit.freed)
@@ -303,7 +307,8 @@ class Outbox:
     def _wait(self, port: int, size: int) -> Waits:
         position, self._gauge[POSITION] = self._gauge[POSITION], IDLE
         began = time.perf_counter()
-        self.active = False
+        with self.lock:
+            self.active = False
         while not self._covers(port, size):
             self._send(Blocked(port, size, self._credits))
             yield
@@ -363,7 +368,7 @@ class Outbox:
             self._item_bytes = max(_FIELD_BYTES, length / len(items))
             self._total_frames += 1
             self._total_bytes += credit_cost(size)
-        busy_s = time.perf_counter() - self._started if outcome else 0.0
+        busy_s = self.busy_s if outcome else 0.0
         private = system.private_bytes() if outcome and self._spec.options.max_memory else 0
         self._send(
             Published(outcome, done, extra, frame, ports, groups, origins, letters, failure, busy_s, private)

@@ -4,7 +4,7 @@ from .tasks import Part
 
 _TASK_S = 0.010
 """Long enough that the round trip through the router costs about one percent."""
-_TASK_BYTES = 2 << 20
+_TASK_BYTES = 5 << 20
 """Small enough that a frame is still in the CPU's cache when it is read."""
 _MOST_ITEMS = 8192
 _GROWTH = 4
@@ -50,6 +50,10 @@ class Pace:
         self._kept_s += busy_s
         self._kept_tasks += 1
         self._kept_bytes += sum([column.item_bytes for column in part.columns]) * part.size
+
+    def slowed(self, item_s: float) -> None:
+        """Items have become much slower than was measured, by an amount that is not known yet."""
+        self.size, self.item_s = 1, max(item_s, _TASK_S)
 
     def snapshot_taken(self, size: int, busy_s: float) -> None:
         self._snapshot_bytes, self._snapshot_s = size, busy_s

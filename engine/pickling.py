@@ -3,9 +3,10 @@
 A class from `__main__`, a notebook or a function body travels by value once, with the job. Items and snapshots
 refer to it by name, which is faster, and lets a resumed job use the class as it is defined now.
 
-Saved state names `named_class`, so that function must keep its place and meaning.
+Saved state names `named_class` and `_with_filename`, so these must keep their place and meaning.
 """
 
+import functools
 import io
 import pickle
 import secrets
@@ -32,6 +33,19 @@ def named_class(name: str, shipment: bytes | None) -> type:
     return classes.find(name, shipment)
 
 
+def _with_filename(filename: str, build: Callable[..., types.CodeType], arguments: Any) -> types.CodeType:
+    return build(*arguments).replace(co_filename=filename)
+
+
+@functools.cache
+def _send_by_value_if_unimportable(name: str) -> None:
+    """A module that was loaded from a path, as pytest may load tests, cannot be imported by its name."""
+    module, package = sys.modules.get(name), name.partition(".")[0]
+    from_file = str(getattr(module, "__file__", "")).endswith(".py")
+    if from_file and name != "__main__" and not any(f.find_spec(package, None) for f in sys.meta_path):
+        cloudpickle.register_pickle_by_value(module)
+
+
 class _Shipper(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles by value, and lists the classes that it met."""
 
@@ -44,6 +58,10 @@ class _Shipper(cloudpickle.Pickler):  # type: ignore[misc]
         if type(obj) is np.ndarray and self._segments is not None and (place := sharing.locate(obj)):
             fd, self._segments[fd], reduction = place
             return reduction
+        if type(obj) is types.CodeType:  # cloudpickle drops the file's name, which tracebacks need
+            return _with_filename, (obj.co_filename, *self.dispatch_table[types.CodeType](obj))
+        if isinstance(obj, type | types.FunctionType):
+            _send_by_value_if_unimportable(str(obj.__module__))
         reduction = super().reducer_override(obj)
         if reduction is not NotImplemented and isinstance(obj, type) and obj.__module__ != "builtins":
             self.met.append(obj)

@@ -144,6 +144,8 @@ def check_contract(node: Node[Any, Any], who: str) -> None:
     options.check(who)
     if not defines(node, "process") or (isinstance(node, Transform) and not _applies(node)):
         raise GraphError(f"{who}: {type(node).__name__} does not define process(item)")
+    if options.borrow and node.keeps_items:
+        raise GraphError(f"{who} keeps its items, so it cannot borrow them")
     if node.stateless:
         if defines(node, "commit"):
             raise GraphError(f"{who} defines commit(state), so it cannot be stateless")

@@ -17,7 +17,7 @@ class Replica:
         self.stage = stage
         self.index = index
         self.gauge = gauge
-        self._window_bytes = window_bytes
+        self.window_bytes = window_bytes
         self._wake = wake
         self.mail: list[Message] = []
         self.orders: collections.deque[Part] = collections.deque()
@@ -34,7 +34,8 @@ class Replica:
         self.region = None
         self.mail.clear()
         self.blocked: Blocked | None = None
-        self.retiring = self.closing = False
+        self.retiring = self.closing = self.held_up = False
+        self.sheds = 0
         self.items_given = self.items_done = 0
         self.first_bytes = self.private_bytes = 0
         self.credits = self._frames = self._bytes = 0
@@ -51,8 +52,12 @@ class Replica:
         self.unread_bytes += cost
         return Run.of(kept, Lease(cost, self._read))
 
+    @property
+    def is_available(self) -> bool:
+        return self.region is not None and not self.retiring and not self.held_up
+
     def has_room(self, size: int = 1) -> bool:
-        return self.unread_bytes + size <= self._window_bytes or not self.unread_bytes
+        return self.unread_bytes + size <= self.window_bytes or not self.unread_bytes
 
     def credit(
         self, item_room: dict[int, int] | None, frames: int = _FRAMES_PER_GRANT, size: int = 0
@@ -63,12 +68,12 @@ class Replica:
         items = item_room and {port: self.items_by_port[port] + room for port, room in item_room.items()}
         self.blocked = None
         self.credits += 1
-        room = max(size, self._window_bytes - self.unread_bytes)
+        room = max(size, self.window_bytes - self.unread_bytes)
         return Credit(freed, self._frames + frames, self._bytes + room, items)
 
     @property
     def holds_much_freed_memory(self) -> bool:
-        return self.region is not None and self.region.freed_bytes > self._window_bytes
+        return self.region is not None and self.region.freed_bytes > self.window_bytes
 
     def _read(self, size: int) -> None:
         self.unread_bytes -= size

@@ -30,6 +30,7 @@ from .messages import (
     Pause,
     Published,
     Seat,
+    Shed,
     Start,
 )
 from .pace import Pace
@@ -39,7 +40,7 @@ from .runs import Region, Run
 from .stage import CANCELLED, ENDED, Counts, Stage
 from .stats import NodeStats
 
-_CALLER_DEPTH = 3
+_CALLER_DEPTH = 2
 
 
 class Router:
@@ -114,6 +115,12 @@ class Router:
             if message.credits == replica.credits and not replica.orders[0].stale:
                 replica.blocked = message
                 self.wake(replica.stage)
+        elif type(message) is Shed:
+            replica.sheds += 1
+            replica.held_up = True
+            if not replica.orders[0].stale:
+                self.stages[replica.stage].shed(replica, *message)
+                self.wake(replica.stage)
         elif type(message) is Broken:
             self.break_down(message.failure)
         elif type(message) is Begin:
@@ -169,6 +176,13 @@ class Router:
             for stage in self.stages:
                 stage.request_snapshot()
 
+    def commit_soon(self) -> None:
+        """Without checkpoints it is a snapshot that commits, and a trickle of items would not cause one."""
+        if self.running and not self.checkpointed:
+            for stage in self.stages:
+                if stage.spec.commits:
+                    stage.request_snapshot()
+
     @property
     def snapshots_pending(self) -> bool:
         return self.running and any(
@@ -222,6 +236,7 @@ class Router:
                 replica.items_by_port.update(message.ports or {0: len(run)})
         if message.outcome:
             replica.orders.popleft()
+            replica.held_up = False
         if not part.stale:
             self.stages[replica.stage].receive(replica, part, message, run)
         self.wake(replica.stage)
@@ -293,7 +308,7 @@ class Router:
             if stage.error is not None:
                 self._end(stage.error)
                 return
-        if all([stage.phase == ENDED for stage in self._ends]):
+        if all(stage.phase == ENDED for stage in self._ends):
             self._wind_up()
         elif not self.paused and not any(
             replica.region is None or replica.closing or (replica.orders and replica.blocked is None)

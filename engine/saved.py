@@ -62,6 +62,7 @@ class Identity:
         }
 
     def state(self, seed: int, epoch: int, cut: dict[str, Any] | None) -> dict[str, Any]:
+        job = self._plan.job
         return {
             "format": FORMAT,
             "graph": self.graph,
@@ -69,6 +70,7 @@ class Identity:
             "seed": seed,
             "epoch": epoch,
             "cut": cut,
+            "pinned": {} if job.finished else dict(job.pinned),
         }
 
     def check(self, state: dict[str, Any], seed: int | None, what: str) -> None:

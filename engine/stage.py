@@ -12,13 +12,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from .dispatch import Dispatcher
 from .edge import Edge, Error
 from .intake import End, Intake
 from .keys import KEY_GROUPS
 from .messages import (
     BEGIN,
     COMMIT,
-    DEAD_LETTER,
     DONE,
     FINISH,
     RUNNING,
@@ -36,7 +36,7 @@ from .pace import Pace
 from .plan import Spec
 from .replica import Replica
 from .runs import Run
-from .tasks import Output, Part, Task
+from .tasks import NOBODY, Output, Part, Task
 
 READING, FINISHING, ENDED, CANCELLED = range(4)
 """The phases of a stage."""
@@ -83,7 +83,7 @@ class Stage:
         self.counts = counts
         self._start = start
         self._router = router
-        self._bounded = [edge for edge in outlets if edge.buffer is not None]
+        self._dispatcher = Dispatcher(spec, replicas, intake.edges, outlets, pace, router.post)
 
         self.phase = READING
         self.error: Error | None = None
@@ -93,8 +93,9 @@ class Stage:
         """The last snapshot of each replica."""
         self.kept: list[Task] = []
         """Passed on since `base`."""
-        self.open: collections.deque[Task] = collections.deque()
-        """Given out, and not yet wholly passed on."""
+        self.open = self._dispatcher.open
+        self._shed: list[Task] = []
+        """The open tasks that were handed back, in order."""
         self.backlog: collections.deque[Task] = collections.deque()
         """From a checkpoint, and not yet given out."""
         self.snapshotting = False
@@ -105,55 +106,70 @@ class Stage:
         """Give a new interceptor, or one that enters this epoch, all that it has to do."""
         if self.phase == CANCELLED or self.error or (self.phase == ENDED and not self.spec.commits):
             return
-        self._give(Part(BEGIN, replica.index, self.base, begin=self._start))
+        self._dispatcher.give(Part(BEGIN, replica.index, self.base, begin=self._start))
         for task in (*self.kept, *self.open):
             for part in task.parts:
                 replays = self.spec.stateful and part.kind in (WORK, FINISH)
                 if part.replica == replica.index and (replays or part.outcome == RUNNING):
                     part.given_before = True
-                    self._give(part)
+                    self._dispatcher.give(part)
         if self._durable:
-            self._give(Part(COMMIT, replica.index, self._durable))
+            self._dispatcher.give(Part(COMMIT, replica.index, self._durable))
 
     def receive(self, replica: Replica, part: Part, message: Published, run: Run | None) -> None:
         if part.kind in (BEGIN, COMMIT) or part.outcome != RUNNING:
             if message.failure is not None:
                 self.fail(message.failure)
             return
-        if part.kind == SNAPSHOT:
-            part.snapshot = run
-            self.pace.snapshot_taken(run.frames[0].size if run else 0, message.busy_s)
-        elif run is not None:
-            ports = None if message.ports is None else np.frombuffer(message.ports, np.uint8)
-            origins = None if part.picks is None else part.picks[message.origins]
-            part.outputs.append(Output(run, ports, list((message.letters or {}).values()), origins))
-            self._output_bytes[replica.index] = self._output_bytes.get(replica.index, 0) + run.frames[0].size
-        done, extra, total = part.mark
-        if run is not None or message.done > done:
+        done, _, total = part.mark
+        if part.kind != SNAPSHOT and (run is not None or message.done > done):
             total = None if total is None else total + (0 if run is None else len(run))
             part.mark = Mark(message.done, message.extra, total)
             self.counts.items_in += (
                 message.done - done if part.kind == WORK and message.outcome != STOPPED else 0
             )
             replica.progress += 1
+        if part.kind == SNAPSHOT:
+            part.snapshot = run
+            self.pace.snapshot_taken(run.frames[0].size if run else 0, message.busy_s)
+        elif run is not None:
+            ports = None if message.ports is None else np.frombuffer(message.ports, np.uint8)
+            origins = None if part.picks is None else part.picks[message.origins]
+            part.outputs.append(
+                Output(run, ports, list((message.letters or {}).values()), origins, part.mark)
+            )
+            self._output_bytes[replica.index] = self._output_bytes.get(replica.index, 0) + run.frames[0].size
         if message.outcome != RUNNING:
             self._settle(replica, part, message)
 
+    def shed(self, replica: Replica, keep: int, busy_s: float) -> None:
+        """A replica is held up by a slow item. Take back all but the first `keep` inputs of its oldest order."""
+        tasks = {task.parts[0]: task for task in self.open}
+        current, *queued = replica.orders
+        self.pace.slowed(busy_s / max(1, keep))
+        if keep < current.size:
+            self._shed.append(self._divide(tasks[current], keep))
+        for place, part in enumerate(queued, 1):
+            if not part.stale:
+                replica.orders[place] = Part(part.kind, replica.index, part.columns, stale=True)
+                part.replica = NOBODY
+                self._shed.append(tasks[part])
+        self._shed.sort(key=lambda task: task.start)
+
     def advance(self) -> None:
-        if self.error is not None or self.phase == CANCELLED:
-            if self.phase != CANCELLED and self._unwanted():
-                self.cancel()
-            return
-        if self.phase != ENDED and self._unwanted():
+        if self.phase < ENDED and self.outlets and self.outlets[0].cancelled and self._unwanted():
             self.cancel()
+        if self.error is not None or self.phase == CANCELLED:
             return
         if self.open:
             self._pass_on()
         if self.error is None and self.phase != ENDED:
             self._dispatch()
         for replica in self.replicas:
-            if replica.blocked is not None or replica.retiring or replica.holds_much_freed_memory:
-                self._attend(replica)
+            if replica.blocked is not None or replica.holds_much_freed_memory:
+                self._dispatcher.attend(replica)
+            if replica.retiring and not replica.closing:
+                self._recycle(replica)
 
     def request_snapshot(self) -> None:
         able = self.spec.stateful and self.phase == READING and self.error is None and not self.snapshotting
@@ -163,7 +179,7 @@ class Stage:
     def commit(self, snapshot: list[Run]) -> None:
         if self.spec.commits and snapshot and self.phase != CANCELLED and self.error is None:
             self._durable = snapshot
-            self._give(Part(COMMIT, 0, snapshot))
+            self._dispatcher.give(Part(COMMIT, 0, snapshot))
 
     def cancel(self) -> None:
         self.phase = CANCELLED
@@ -188,7 +204,7 @@ class Stage:
             self._router.wake(edge.reader)
 
     def _unwanted(self) -> bool:
-        return bool(self.outlets) and all([edge.cancelled for edge in self.outlets]) and not self.spec.is_end
+        return all(edge.cancelled for edge in self.outlets) and not self.spec.is_end
 
     def _close_inputs(self) -> None:
         self.backlog.clear()
@@ -201,6 +217,7 @@ class Stage:
             for part in self.open.pop().parts:
                 part.stale = True
                 part.outputs.clear()
+        self._shed.clear()
         self.snapshotting = False
 
     def _settle(self, replica: Replica, part: Part, message: Published) -> None:
@@ -210,7 +227,7 @@ class Stage:
         output_bytes = self._output_bytes.pop(replica.index, 0)
         if part.kind != WORK:
             return
-        if message.outcome == DONE:
+        if message.outcome == DONE and part.size:
             self.pace.worked(part, message.busy_s, output_bytes)
         for column in part.columns:
             column.leases = ()
@@ -246,20 +263,25 @@ class Stage:
             self._complete(self.open.popleft())
         if not (self.spec.options.ordered or self.spec.stateful or self.spec.keyed):
             for task in list(self.open)[1:]:
+                if self.error is not None:
+                    return
                 ending = self._drain(task)
                 if ending is not None and ending.error is not None:
                     self.fail(ending.error)
                 elif ending is not None and ending.outcome == DONE:
                     self.open.remove(task)
+                    self._complete(task)
 
     def _drain(self, task: Task) -> Part | None:
         if task.kind != SNAPSHOT:
             for output in task.drain():
                 self._emit(output)
+                if self.error is not None:
+                    return None
         return task.ending()
 
     def _emit(self, output: Output) -> None:
-        run, ports, letters, _ = output
+        run, ports, letters, _, _ = output
         self.counts.items_out += len(run) - len(letters)
         for edge in self.outlets:
             if ports is None:
@@ -274,6 +296,7 @@ class Stage:
                 self.fail(error)
 
     def _complete(self, task: Task) -> None:
+        self._dispatcher.open_bytes -= task.input_bytes
         if task.kind == SNAPSHOT:
             self.base = [part.snapshot for part in task.parts if part.snapshot is not None]
             self.kept = []
@@ -284,9 +307,14 @@ class Stage:
             self.kept.append(task)
 
     def _dispatch(self) -> None:
-        while self.backlog:
-            if not self._dispatch_saved():
+        if self._shed:
+            self._dispatch_shed()
+            if self._shed:
                 return
+        while self.backlog:
+            if (replica := self._dispatcher.free_replica()) is None:
+                return
+            self._assign(self.backlog.popleft(), replica, [])
         if self.phase == READING:
             self._dispatch_work()
         if self.phase == FINISHING and not self.open:
@@ -297,12 +325,6 @@ class Stage:
             self.base = self.base if self.spec.commits else []
             self.end_outlets()
 
-    def _dispatch_saved(self) -> bool:
-        replica = self._free_replica()
-        if replica is not None:
-            self._assign(self.backlog.popleft(), replica, [])
-        return replica is not None
-
     def _dispatch_work(self) -> None:
         spec, intake = self.spec, self.intake
         while True:
@@ -312,9 +334,15 @@ class Stage:
                 return
             if spec.stateful and not self.snapshotting and self.pace.wants_snapshot:
                 self._snapshot()
-            if self._router.paused or not self._hungry() or (replica := self._free_replica()) is None:
+            if (
+                self._router.paused
+                or not self._dispatcher.wants_more()
+                or (replica := self._dispatcher.free_replica()) is None
+            ):
                 return
-            most = self._task_size(replica)
+            most = self._dispatcher.task_size(
+                replica, None if spec.limit is None else spec.limit - self.position
+            )
             if most <= 0 or (taken := intake.take(most)) is None:
                 return
             task = Task(WORK, self.position, taken.size, taken.columns)
@@ -336,70 +364,43 @@ class Stage:
             self.fail(error)
             return
         if self.spec.finishes or self.spec.commits:
-            if (replica := self._free_replica()) is None:
+            if (replica := self._dispatcher.free_replica()) is None:
                 return
             groups = np.arange(KEY_GROUPS, dtype=np.uint8) if self.spec.keyed and self.spec.stateful else None
             self._assign(Task(FINISH, 0, 1 if groups is None else KEY_GROUPS, groups=groups), replica, [])
         self.phase = FINISHING
 
-    def _hungry(self) -> bool:
-        """Whether any reader wants more. A slower one is left to the writers' windows."""
-        return self.spec.is_end or any([edge.hungry for edge in self.outlets])
+    def _dispatch_shed(self) -> None:
+        """Give out what was handed back, oldest first, in pieces of the size that is right now."""
+        while self._shed and (replica := self._dispatcher.idle_replica()) is not None:
+            task = self._shed[0]
+            size = self.pace.limit(1, task.size, len(self.replicas))
+            if size < task.size and not task.parts[0].given_before:
+                self._shed[0] = self._divide(task, size)
+            else:
+                del self._shed[0]
+            task.parts[0].replica = replica.index
+            self._give(task)
 
-    def _free_replica(self) -> Replica | None:
-        depth = 1 if self.spec.options.max_memory else self.spec.depth or self.pace.depth
-        if self.spec.keyed:  # the keys decide; a deeper queue evens out their shares
-            if any(replica.retiring or len(replica.orders) > depth for replica in self.replicas):
-                return None
-            return self.replicas[0]
-        best = None
-        for replica in self.replicas:
-            if len(replica.orders) < depth and replica.region and not replica.retiring and replica.has_room():
-                best, depth = replica, len(replica.orders)
-        return best
-
-    def _task_size(self, replica: Replica) -> int:
-        spec, workers = self.spec, len(self.replicas)
-        size = self.pace.size
-        for edge in self.intake.edges:
-            if edge.runs:
-                size = min(size, self.pace.limit(edge.runs[0].item_bytes, edge.queued, workers))
-                if edge.buffer is not None:
-                    size = min(size, edge.buffer - edge.load + edge.queued)
-        if spec.limit is not None:
-            left = spec.limit - self.position
-            size = min(size, left, self.pace.limit(1, left, workers))
-        if self._bounded:
-            in_hand = sum(task.size for task in self.open if task.kind == WORK)
-            for edge in self._bounded:
-                if not edge.cancelled:
-                    size = min(size, edge.room + workers - 1 - in_hand, max(1, edge.room // workers))
-        if spec.options.max_items:
-            given = max(each.items_given for each in self.replicas) if spec.keyed else replica.items_given
-            size = min(size, max(1, spec.options.max_items - given))
-        if spec.options.max_memory:
-            leak = (replica.private_bytes - replica.first_bytes) / max(1, replica.items_done - 1)
-            headroom = spec.options.max_memory - replica.private_bytes
-            size = min(size, max(1, replica.items_done), max(1, int(headroom / max(leak, 1))))
-        return size
+    def _divide(self, task: Task, size: int) -> Task:
+        rest = task.divide(size)
+        self.open.insert(self.open.index(task) + 1, rest)
+        return rest
 
     def _assign(self, task: Task, replica: Replica, claims: list[tuple[Edge, int]]) -> None:
-        if task.groups is None:
-            part = Part(task.kind, replica.index, task.columns, task.start, task.size, claims=claims)
-            part.mark, part.given_before = task.mark, task.mark != Mark()
-            task.parts = [part]
-        else:
-            task.split(len(self.replicas))
-            task.columns = [column.unleased() for column in task.columns]
-            for part in task.parts:
-                part.claims = [(edge, part.size) for edge, _ in claims]
+        task.share_out(replica.index, len(self.replicas), claims)
         self.open.append(task)
+        self._dispatcher.open_bytes += task.input_bytes
+        self._give(task)
+
+    def _give(self, task: Task) -> None:
+        most_items = self.spec.options.max_items
         for part in task.parts:
-            self._give(part)
-            if self.spec.options.max_items and task.kind == WORK:
+            self._dispatcher.give(part)
+            if most_items and task.kind == WORK:
                 replica = self.replicas[part.replica]
                 replica.items_given += part.size
-                if replica.items_given >= self.spec.options.max_items:
+                if replica.items_given >= most_items:
                     self._retire(replica)
 
     def _snapshot(self) -> None:
@@ -408,43 +409,11 @@ class Stage:
         self.open.append(
             Task(SNAPSHOT, parts=[Part(SNAPSHOT, replica.index, []) for replica in self.replicas])
         )
-        for part in self.open[-1].parts:
-            self._give(part)
+        self._give(self.open[-1])
 
-    def _give(self, part: Part) -> None:
-        replica = self.replicas[part.replica]
-        if replica.region is not None and not replica.closing:
-            if self.spec.ports and part.kind != BEGIN:
-                self._router.post(replica, replica.credit(self._item_room(replica)))
-            replica.orders.append(part)
-            self._router.post(replica, part.order())
-
-    def _item_room(self, replica: Replica) -> dict[int, int] | None:
-        """For each port with a `buffer`, how many more items the replica may publish."""
-        if not self._bounded:
-            return None
-        waiting = any(p.outputs for task in self.open for p in task.parts if p.replica == replica.index)
-        rooms = {DEAD_LETTER: 1}
-        for edge in self._bounded:
-            if not edge.cancelled:
-                room = 0 if waiting else max(0, -(edge.room // -len(self.replicas)))
-                rooms[edge.port] = min(room, rooms.get(edge.port, room))
-        return rooms
-
-    def _attend(self, replica: Replica) -> None:
-        if (blocked := replica.blocked) is not None:
-            rooms = self._item_room(replica)
-            if (
-                self._hungry()
-                and replica.has_room(blocked.size)
-                and (not rooms or rooms.get(blocked.port, 1))
-            ):
-                self._router.post(replica, replica.credit(rooms, size=blocked.size))
-        elif replica.holds_much_freed_memory:
-            self._router.post(replica, replica.credit(self._item_room(replica)))
-        if replica.retiring and not replica.closing:
-            if self.phase == READING and self.spec.stateful and (self.kept or self.open):
-                self.request_snapshot()
-            elif not replica.orders and not (self.spec.stateful and self.phase == FINISHING):
-                replica.closing = True
-                self._router.post(replica, Close())
+    def _recycle(self, replica: Replica) -> None:
+        if self.phase == READING and self.spec.stateful and (self.kept or self.open):
+            self.request_snapshot()
+        elif not replica.orders and not (self.spec.stateful and self.phase == FINISHING):
+            replica.closing = True
+            self._router.post(replica, Close())

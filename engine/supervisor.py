@@ -29,7 +29,7 @@ from .replica import Replica
 from .restarts import Death, Record
 from .router import Router
 
-_CALLER_CHECK_S = 1.0
+_TICK_S = 1.0
 _STALE_GRACE_S = 2.0
 """How long a new epoch waits for a call that belongs to the last one."""
 _BUSY_GRACE_S = 0.5
@@ -78,7 +78,7 @@ class Supervisor:
         router = self._router
         for replica in router.interceptors():
             self._start(replica)
-        self._check_caller()
+        self._tick()
         while self._caller.is_open and (self._processes or not self._closing):
             self._poller.turn()
             router.settle()
@@ -219,11 +219,11 @@ class Supervisor:
                 peer.on_readable = functools.partial(lambda peer, _held: peer.close(), peer, held)
                 peer.write(pack(cut))
 
-    def _check_caller(self) -> None:
-        """The link may outlive the caller in a child that it forked."""
-        if os.getppid() != self._caller_pid:
+    def _tick(self) -> None:
+        if os.getppid() != self._caller_pid:  # the link may outlive the caller, in a child that it forked
             self._caller.close()
-        self._poller.later(_CALLER_CHECK_S, self._check_caller)
+        self._router.commit_soon()
+        self._poller.later(_TICK_S, self._tick)
 
     def _check_timeout(self, process: _Process) -> None:
         replica, timeout_s = process.replica, self._specs[process.replica.stage].options.timeout

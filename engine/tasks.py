@@ -12,8 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .edge import Edge, Error
-from .messages import BEGIN, DEAD_LETTER, DONE, RUNNING, Mark, Order, Start
+from .messages import DEAD_LETTER, DONE, RUNNING, Mark, Order, Start
 from .runs import Indices, Run
+
+NOBODY = -1
+_UNBEGUN = Mark()
 
 
 class Output(NamedTuple):
@@ -24,6 +27,8 @@ class Output(NamedTuple):
     """One for each item whose port is DEAD_LETTER."""
     origins: Indices | None = None
     """For each item, the index of its input in the task."""
+    mark: Mark = _UNBEGUN
+    """The part's mark after these items."""
 
 
 @dataclass(slots=True, eq=False)
@@ -51,7 +56,7 @@ class Part:
     stale: bool = False
     """Nobody wants its outputs any more."""
 
-    def order(self) -> Order:
+    def order(self, sheds: int) -> Order:
         return Order(
             self.kind,
             tuple([column.selection() for column in self.columns]),
@@ -59,7 +64,8 @@ class Part:
             self.groups,
             self.mark if self.given_before else None,
             self.condemned,
-            self.begin if self.kind == BEGIN else None,
+            self.begin,
+            sheds,
         )
 
     def covers(self, position: int) -> bool:
@@ -78,9 +84,39 @@ class Task:
     mark: Mark = Mark()
     """How far its outputs have been passed on."""
     parts: list[Part] = field(default_factory=list)
+    input_bytes: int = 0
 
-    def split(self, workers: int) -> None:
-        """Make a part for each replica that owns some of the key groups."""
+    def share_out(self, replica: int, workers: int, claims: Sequence[tuple[Edge, int]]) -> None:
+        """Make the part for `replica` or, if keys decide, one for each replica that owns some of them."""
+        for column in self.columns:
+            self.input_bytes += int(column.item_bytes * self.size)
+        if self.groups is None:
+            part = Part(
+                self.kind, replica, self.columns, self.start, self.size, claims=claims, mark=self.mark
+            )
+            part.given_before = self.mark != _UNBEGUN
+            self.parts = [part]
+        else:
+            self._split(workers)
+            self.columns = [column.unleased() for column in self.columns]
+            for part in self.parts:
+                part.claims = [(edge, part.size) for edge, _ in claims]
+
+    def divide(self, size: int) -> "Task":
+        """Keep the first `size` inputs, and return the others as a task that nobody has yet."""
+        [part] = self.parts
+        rest = Task(
+            self.kind, self.start + size, self.size - size, [column[size:] for column in self.columns]
+        )
+        rest.share_out(NOBODY, 1, part.claims)
+        rest.input_bytes = self.input_bytes * rest.size // self.size
+        self.input_bytes -= rest.input_bytes
+        self.columns = part.columns = [column[:size] for column in self.columns]
+        self.size = part.size = size
+        part.claims = ()
+        return rest
+
+    def _split(self, workers: int) -> None:
         assert self.groups is not None
         owners = self.groups % workers
         done, extra, _ = self.mark
@@ -100,9 +136,10 @@ class Task:
         """The outputs that can be passed on now."""
         if len(self.parts) == 1 and self.groups is None:
             part = self.parts[0]
-            self.mark = part.mark
             while part.outputs:
+                self.mark = part.outputs[0].mark
                 yield part.outputs.popleft()
+            self.mark = part.mark
         elif self.groups is not None:
             yield from self._merge()
 
@@ -147,7 +184,7 @@ class Task:
 
 
 def _cut(output: Output, count: int) -> tuple[Output, Output]:
-    run, ports, letters, origins = output
+    run, ports, letters, origins, _ = output
     assert origins is not None
     early = 0 if ports is None or not letters else int(np.count_nonzero(ports[:count] == DEAD_LETTER))
     return (

@@ -5,22 +5,22 @@ import threading
 
 from .interceptor import Interceptor
 from .link import Link
-from .outbox import Outbox
 
 _TICK_S = 0.02
+_OVERDUE_S = 0.1
 
 
 class _Ticker(threading.Thread):
-    """Publishes outputs that wait behind a slow call. It sleeps while the interceptor is idle."""
+    """Publishes outputs, and hands back work, that wait behind a slow call. It sleeps while the interceptor is idle."""
 
-    def __init__(self, outbox: Outbox) -> None:
+    def __init__(self, interceptor: Interceptor) -> None:
         super().__init__(name="headrace ticker", daemon=True)
-        self._outbox = outbox
+        self._interceptor = interceptor
         self.needed = threading.Event()
         self._stopped = threading.Event()
 
     def run(self) -> None:
-        outbox = self._outbox
+        outbox = self._interceptor.outbox
         while self.needed.wait() and not self._stopped.is_set():
             started = outbox.orders_started
             if self._stopped.wait(_TICK_S):
@@ -28,6 +28,8 @@ class _Ticker(threading.Thread):
             if outbox.orders_started == started:
                 with contextlib.suppress(Exception):  # the node's own thread will meet it, and report it
                     outbox.publish_waiting()
+                    if outbox.busy_s > _OVERDUE_S:
+                        self._interceptor.shed()
                 self.needed.clear()
                 if outbox.active or outbox.orders_started != started:
                     self.needed.set()
@@ -40,7 +42,7 @@ class _Ticker(threading.Thread):
 
 def serve(interceptor: Interceptor, link: Link) -> None:
     """Open the node, carry out orders until told to close, and close it."""
-    ticker = _Ticker(interceptor.outbox)
+    ticker = _Ticker(interceptor)
     interceptor.outbox.on_active = lambda: ticker.needed.is_set() or ticker.needed.set()
     ticker.start()
     try:

@@ -3,20 +3,16 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
-from headrace.engine import Context, GraphError, Node, NodeOptions, check_count
+from headrace.engine import Node, NodeOptions, check_count
 
 from . import collate as collating
 from .columns import Columns
 
 
-def refuse_borrowing(node: Node[Any, Any]) -> None:
-    if node.node_options.borrow:
-        raise GraphError(f"{type(node).__name__} keeps its items, so it cannot borrow them")
-
-
 class Batch(Node[Any, Any]):
     """Lists of `n` items. `collate=True` stacks them into arrays; a function is called on each list."""
 
+    keeps_items = True
     draws_random = False
 
     def __init__(
@@ -35,9 +31,6 @@ class Batch(Node[Any, Any]):
 
     def settings(self) -> Mapping[str, object]:
         return {"n": self._n}
-
-    def open(self, ctx: Context) -> None:
-        refuse_borrowing(self)
 
     def process(self, item: Any) -> Iterable[Any]:
         return self.process_frame((item,))
@@ -74,6 +67,7 @@ class Unbatch(Node[Any, Any]):
 class RowBuffer(Node[Mapping[str, Any], Columns]):
     """A base for kinds that gather rows of `Columns` until they have `n`."""
 
+    keeps_items = True
     draws_random = False
 
     def __init__(self, n: int, **options: Unpack[NodeOptions]) -> None:
@@ -84,9 +78,6 @@ class RowBuffer(Node[Mapping[str, Any], Columns]):
 
     def settings(self) -> Mapping[str, object]:
         return {"n": self.n}
-
-    def open(self, ctx: Context) -> None:
-        refuse_borrowing(self)
 
     def put(self, item: Mapping[str, Any]) -> None:
         if not isinstance(item, Mapping):

@@ -67,11 +67,16 @@ class Fuse(Node[In, Out]):
             check_contract(step, who)
             if dataclasses.replace(step.node_options, name=None) != Options():
                 raise GraphError(f"{who} has options; give them to the Fuse")
-            if isinstance(step, Flow) or not step.outputs or (len(step.outputs) > 1 and step is not steps[-1]):
+            if (
+                isinstance(step, Flow)
+                or not step.outputs
+                or (len(step.outputs) > 1 and step is not steps[-1])
+            ):
                 raise GraphError(f"{who}: a source, a sink or a step with named outputs needs its own node")
         self.outputs = steps[-1].outputs
         self.stateless = all(step.stateless and step.input_limit is None for step in steps)
         self.single_worker = any(step.single_worker for step in steps)
+        self.keeps_items = any(step.keeps_items for step in steps)
         self.draws_random = any(step.draws_random for step in steps)
 
     def settings(self) -> Mapping[str, object]:
@@ -85,7 +90,6 @@ class Fuse(Node[In, Out]):
         """The steps before this one feed nothing any more."""
         with contextlib.ExitStack() as opened:
             for step, context in zip(self._steps, self._contexts, strict=True):
-                step.node_options = dataclasses.replace(step.node_options, borrow=self.node_options.borrow)
                 step.open(context)
                 opened.callback(step.close)
             self._opened = opened.pop_all()
@@ -142,7 +146,11 @@ class Fuse(Node[In, Out]):
 
 
 def _is_simple(step: Node[Any, Any]) -> bool:
-    return type(step).process is Transform.process and type(step).finish is Node.finish and step.input_limit is None
+    return (
+        type(step).process is Transform.process
+        and type(step).finish is Node.finish
+        and step.input_limit is None
+    )
 
 
 class _FusedTransforms(Transform[In, Out], Fuse[In, Out]):

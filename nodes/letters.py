@@ -17,7 +17,9 @@ class ReadDeadLetters(SourceNode[Any]):
     stateless = True
     draws_random = False
 
-    def __init__(self, folder: str | os.PathLike[str], node: str | None = None, **options: Unpack[NodeOptions]) -> None:
+    def __init__(
+        self, folder: str | os.PathLike[str], node: str | None = None, **options: Unpack[NodeOptions]
+    ) -> None:
         super().__init__(**options)
         if not os.path.isdir(folder):
             raise GraphError(f"ReadDeadLetters: there is no folder {os.fspath(folder)!r}")

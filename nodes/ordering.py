@@ -14,7 +14,7 @@ from headrace.engine import (
     check_count,
 )
 
-from .batching import RowBuffer, refuse_borrowing
+from .batching import RowBuffer
 from .columns import Columns
 
 T = TypeVar("T")
@@ -44,6 +44,7 @@ class Shuffle(Node[T, T]):
     """Holds `buffer_size` items, and emits a random one for each that comes. Fixed by the seed and the epoch."""
 
     single_worker = True
+    keeps_items = True
     draws_random = False
 
     def __init__(self, buffer_size: int, **options: Unpack[NodeOptions]) -> None:
@@ -55,7 +56,6 @@ class Shuffle(Node[T, T]):
         return {"buffer_size": self._size}
 
     def open(self, ctx: Context) -> None:
-        refuse_borrowing(self)
         self._ctx = ctx
 
     def process(self, item: T) -> Iterable[T]:
@@ -93,7 +93,6 @@ class ShuffleRows(RowBuffer):
     single_worker = True
 
     def open(self, ctx: Context) -> None:
-        super().open(ctx)
         self._ctx = ctx
         self._rounds = self._batch_rows = 0
 

@@ -6,7 +6,9 @@ import click
 
 from headrace.storage import HeadraceError
 
+from .attrs import attrs
 from .run import run
+from .tree import tree
 
 
 class _Commands(click.Group):
@@ -17,7 +19,7 @@ class _Commands(click.Group):
             raise click.ClickException("\n".join([str(error), *getattr(error, "__notes__", [])])) from error
 
 
-@click.group(cls=_Commands, commands=[run])
+@click.group(cls=_Commands, commands=[run, attrs, tree])
 @click.version_option(package_name="headrace")
 def main() -> None:
     """Run graphs of Python steps on all cores."""

@@ -24,6 +24,8 @@ def load_flows(file: Path, arguments: Sequence[str]) -> list[Flow[Any]]:
     if callable(found):
         call = _bind(found, arguments, file)
         found = found(*call.args, **call.kwargs)
+    elif arguments:
+        raise click.UsageError(f"{arguments[0]} is no option, and `flow` in {file} is no function to take it")
     flows = list(found) if isinstance(found, list | tuple) else [found]
     if not flows or not all(isinstance(flow, Flow) for flow in flows):
         raise click.UsageError(f"`flow` in {file} must give flows, which begin with a source, not {found!r}")
@@ -50,11 +52,15 @@ def _bind(function: Callable[..., object], arguments: Sequence[str], file: Path)
             if isinstance(given, str) and (kind := _type(parameters[name])):
                 call.arguments[name] = click.BOOL(given) if kind is bool else kind(given)
     except (TypeError, ValueError, StopIteration) as error:
-        raise click.UsageError(f"flow{signature} in {file}: {str(error) or f'{word} needs a value'}") from None
+        raise click.UsageError(
+            f"flow{signature} in {file}: {str(error) or f'{word} needs a value'}"
+        ) from None
     return call
 
 
 def _type(parameter: inspect.Parameter) -> Any:
     """What the annotation, or else the default, says that a word must become."""
-    declared = parameter.annotation if parameter.annotation is not parameter.empty else type(parameter.default)
+    declared = (
+        parameter.annotation if parameter.annotation is not parameter.empty else type(parameter.default)
+    )
     return {**_CONVERTED, "bool": bool}.get(getattr(declared, "__name__", declared))

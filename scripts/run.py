@@ -45,7 +45,9 @@ def run(file: Path, arguments: tuple[str, ...], quiet: bool, **options: Any) -> 
     except (KeyboardInterrupt, SystemExit) as stop:
         status = 128 + signal.SIGINT if isinstance(stop, KeyboardInterrupt) else stop.code
         if status in (128 + signal.SIGINT, 128 + signal.SIGTERM):
-            click.echo("Stopped." + (" The same command carries on." if options["checkpoint"] else ""), err=True)
+            click.echo(
+                "Stopped." + (" The same command carries on." if options["checkpoint"] else ""), err=True
+            )
         sys.exit(status)
     except click.ClickException:
         raise

@@ -2,10 +2,15 @@
 
 import os
 import signal
+import subprocess
+import sys
 import tempfile
+import textwrap
 import threading
 import time
 from pathlib import Path
+
+import psutil
 
 from headrace.engine import Carrier, Flow, Transform
 
@@ -50,7 +55,7 @@ class Gate(Transform):
 
     def apply(self, item):
         if self.ctx.position in self.positions and first_time(f"{self.folder}/{self.ctx.position}"):
-            threading.Event().wait()
+            forever()
         return item
 
 
@@ -116,3 +121,40 @@ def under_kills(flow, *others, at, in_caller=(), **options):
             stats = carrier.stats()[name]
             assert stats.restarts == len(set(at)) * stats.workers, (name, stats)
     return result
+
+
+def script(folder, text, name="job.py"):
+    path = Path(folder, name)
+    path.write_text(textwrap.dedent(text))
+    return path
+
+
+def python(*arguments, **options):
+    """Start Python in a session of its own, with its output piped."""
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True, **options
+    )
+
+
+def finished(process):
+    """Exit status, output and error output."""
+    out, err = process.communicate()
+    return process.returncode, out, err
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def forever():
+    threading.Event().wait()
+
+
+def edge_memory_bytes():
+    """The pages that this process's carriers have in use."""
+    paths = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
+    return sum(path.stat().st_blocks * 512 for path in paths if "memfd:headrace " in os.readlink(path))

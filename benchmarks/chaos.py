@@ -1,0 +1,122 @@
+"""Random graphs in real processes under random SIGKILLs: `python -m benchmarks.chaos [--kills N] [--seed S]`.
+
+Each graph runs one calm epoch, which must equal its plain loop, and then epochs under kills, which must equal the
+calm one. Half of those are left at a random item and resumed from `state_dict()` with other worker counts.
+"""
+
+import argparse
+import contextlib
+import faulthandler
+import itertools
+import logging
+import os
+import random
+import select
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from headrace.engine import Carrier
+
+from .graphs import Graph, Maker, outcome
+
+_KILLS_PER_GRAPH = 50
+_HANG_S = 300
+
+
+@dataclass
+class Tally:
+    graphs: int = 0
+    epochs: int = 0
+    kills: int = 0
+    items: int = 0
+
+
+def kill_and_wait(pid: int) -> None:
+    """Kill an interceptor, and wait until its carrier has seen that."""
+    with contextlib.suppress(ProcessLookupError):
+        fd = os.pidfd_open(pid)
+        try:
+            signal.pidfd_send_signal(fd, signal.SIGKILL)
+            select.select([fd], [], [])
+            while True:
+                signal.pidfd_send_signal(fd, 0)
+                os.sched_yield()
+        finally:
+            os.close(fd)
+
+
+@contextlib.contextmanager
+def killing(carrier: Carrier[int], draw: random.Random) -> Iterator[None]:
+    stop = threading.Event()
+
+    def kill() -> None:
+        while not stop.wait(draw.expovariate(1 / 0.015)):
+            if pids := [pid for pids in carrier.pids().values() for pid in pids]:
+                kill_and_wait(draw.choice(pids))
+
+    killer = threading.Thread(target=kill)
+    killer.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        killer.join()
+
+
+def _restarts(carrier: Carrier[int]) -> int:
+    return sum(node.restarts for node in carrier.stats().values())
+
+
+def _torment(seed: int, tally: Tally) -> None:
+    draw = random.Random(seed)
+    steps = draw.randint(1, 5)
+
+    def make() -> Graph:
+        return Maker(random.Random(seed), random.Random(draw.random()), items=2000, failing=False).graph(
+            steps
+        )
+
+    graph = make()
+    with Carrier(graph.flow, max_errors=None) as first, Carrier(make().flow, max_errors=None) as second:
+        calm = outcome(first)
+        assert calm == outcome(graph.plain()), f"graph {seed} differs from its plain loop"
+        while _restarts(first) + _restarts(second) < _KILLS_PER_GRAPH:
+            resumes = bool(calm) and draw.random() < 0.5
+            with killing(first, draw):
+                got = outcome(itertools.islice(first, draw.randrange(len(calm))) if resumes else first)
+                state = first.state_dict()
+            if resumes:
+                second.load_state_dict(state)
+                with killing(second, draw):
+                    got += outcome(second)
+            assert got == calm, f"graph {seed} differs under kills"
+            tally.epochs += 1
+            tally.items += len(got)
+    tally.graphs += 1
+    tally.kills += _restarts(first) + _restarts(second)
+
+
+def run(kills: int, seed: int, watchdog: bool = False) -> Tally:
+    tally = Tally()
+    while tally.kills < kills:
+        if watchdog:
+            faulthandler.dump_traceback_later(_HANG_S, exit=True)
+        _torment(seed + tally.graphs, tally)
+    return tally
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.chaos", description=__doc__)
+    parser.add_argument("--kills", type=int, default=10_000)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    logging.getLogger("headrace").setLevel(logging.ERROR)
+    began = time.monotonic()
+    tally = run(arguments.kills, arguments.seed, watchdog=True)
+    print(
+        f"{tally.kills:,} kills in {tally.epochs:,} epochs of {tally.graphs} graphs, {time.monotonic() - began:.0f} s: "
+        f"all {tally.items:,} items came once and in order"
+    )

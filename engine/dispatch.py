@@ -1,0 +1,138 @@
+"""Flow control for one stage: which replica gets the next task, how large it is, and what credit goes with it.
+
+Two things hold a writer back. It gets work and credit only while some reader is hungry, which keeps queues short.
+And its unread frames never exceed its window, which bounds memory when one reader is slower than another.
+"""
+
+import collections
+from collections.abc import Callable
+
+from .edge import Edge
+from .messages import BEGIN, DEAD_LETTER, WORK, Message
+from .pace import Pace
+from .plan import Spec
+from .replica import Replica
+from .tasks import Part, Task
+
+_MOST_OPEN_TASKS = 4096
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        spec: Spec,
+        replicas: list[Replica],
+        inlets: list[Edge],
+        outlets: list[Edge],
+        pace: Pace,
+        post: Callable[[Replica, Message], None],
+    ) -> None:
+        self._spec = spec
+        self._replicas = replicas
+        self._inlets = inlets
+        self._outlets = outlets
+        self._bounded = [edge for edge in outlets if edge.buffer is not None]
+        self._pace = pace
+        self._post = post
+        self.open: collections.deque[Task] = collections.deque()
+        """Given out, and not yet wholly passed on."""
+        self.open_bytes = 0
+        """The size of their inputs, which are kept while a slow task holds up the later ones."""
+
+    def wants_more(self) -> bool:
+        workers = len(self._replicas)
+        too_far_ahead = self.open_bytes > self._replicas[0].window_bytes * workers
+        if len(self.open) > 2 * workers and (too_far_ahead or len(self.open) > _MOST_OPEN_TASKS):
+            return False
+        return self._hungry()
+
+    def free_replica(self) -> Replica | None:
+        depth = 1 if self._spec.options.max_memory else self._spec.depth or self._pace.depth
+        if self._spec.keyed:  # the keys decide; a deeper queue evens out their shares
+            if any(replica.retiring or len(replica.orders) > depth for replica in self._replicas):
+                return None
+            return self._replicas[0]
+        best = None
+        for replica in self._replicas:
+            if len(replica.orders) < depth and replica.is_available and replica.has_room():
+                best, depth = replica, len(replica.orders)
+        return best
+
+    def idle_replica(self) -> Replica | None:
+        """For a task that was handed back, which must not queue behind a later one."""
+        return next(
+            (replica for replica in self._replicas if not replica.orders and replica.is_available), None
+        )
+
+    def task_size(self, replica: Replica, left: int | None) -> int:
+        """`left` is how many more inputs the node takes, if it has a limit."""
+        options, pace, workers = self._spec.options, self._pace, len(self._replicas)
+        size = pace.size if left is None else min(left, pace.limit(1, left, workers))
+        for edge in self._inlets:
+            if edge.runs:
+                size = min(size, pace.limit(edge.runs[0].item_bytes, edge.queued, workers))
+                if edge.buffer is not None:
+                    size = min(size, edge.room + edge.queued)
+        if self._bounded:
+            in_hand = sum(task.size for task in self.open if task.kind == WORK)
+            for edge in self._bounded:
+                if not edge.cancelled:
+                    size = min(size, edge.room + workers - 1 - in_hand, max(1, edge.room // workers))
+        if options.max_items:
+            given = (
+                max(each.items_given for each in self._replicas) if self._spec.keyed else replica.items_given
+            )
+            size = min(size, max(1, options.max_items - given))
+        if options.max_memory:
+            leak = (replica.private_bytes - replica.first_bytes) / max(1, replica.items_done - 1)
+            headroom = options.max_memory - replica.private_bytes
+            size = min(size, max(1, replica.items_done), max(1, int(headroom / max(leak, 1))))
+        return size
+
+    def give(self, part: Part) -> None:
+        """Send the order, unless the replica has no interceptor now: the next one is given it when it starts."""
+        replica = self._replicas[part.replica]
+        if replica.region is not None and not replica.closing:
+            if self._spec.ports and part.kind != BEGIN:
+                self._post(replica, replica.credit(self._item_room(replica)))
+            replica.orders.append(part)
+            self._post(replica, part.order(replica.sheds))
+
+    def attend(self, replica: Replica) -> None:
+        """Give credit to a replica that waits for it, or that should give back memory."""
+        blocked, rooms = replica.blocked, self._item_room(replica)
+        if blocked is None:
+            if replica.holds_much_freed_memory:
+                self._post(replica, replica.credit(rooms))
+        elif self._hungry() and (not rooms or rooms.get(blocked.port, 1)):
+            if replica.has_room(blocked.size) or self._holds_up_all(replica):
+                self._post(replica, replica.credit(rooms, size=blocked.size))
+
+    def _hungry(self) -> bool:
+        for edge in self._outlets:
+            if edge.hungry:
+                return True
+        return self._spec.is_end
+
+    def _leads(self, replica: Replica) -> bool:
+        return bool(self.open) and replica.orders[0] in self.open[0].parts if replica.orders else False
+
+    def _holds_up_all(self, replica: Replica) -> bool:
+        """It took over the oldest task, and its window is full of outputs that must wait for that one."""
+        return self._leads(replica) and not any(edge.load for edge in self._outlets if not edge.cancelled)
+
+    def _item_room(self, replica: Replica) -> dict[int, int] | None:
+        """For each port with a `buffer`, how many more items the replica may publish."""
+        if not self._bounded:
+            return None
+        waiting = any(
+            part.outputs for task in self.open for part in task.parts if part.replica == replica.index
+        )
+        if waiting and not self._spec.keyed and self._leads(replica):
+            waiting = False
+        rooms = {DEAD_LETTER: 1}  # never empty, so that the interceptor keeps counting
+        for edge in self._bounded:
+            if not edge.cancelled:
+                room = 0 if waiting else max(0, -(edge.room // -len(self._replicas)))
+                rooms[edge.port] = min(room, rooms.get(edge.port, room))
+        return rooms

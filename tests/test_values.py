@@ -1,0 +1,233 @@
+"""Any value survives an edge, is taken as it was when emitted, and belongs to its receiver."""
+
+import collections
+import dataclasses
+import datetime
+import decimal
+import fractions
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+from support import collect, edge_memory_bytes, wait_until
+
+from headrace.engine import Carrier, empty, share
+from headrace.engine.keys import group_of
+from headrace.nodes import Batch, FlatMap, Map, Source, Zip
+
+Point = collections.namedtuple("Point", "x y")
+
+atoms = st.one_of(
+    st.none(),
+    st.booleans(),
+    st.integers(),
+    st.floats(),
+    st.complex_numbers(),
+    st.text(st.characters()),
+    st.binary(),
+    st.binary().map(lambda data: data * 5000),
+    st.binary().map(bytearray),
+    st.datetimes(),
+    st.integers(0, 9).map(np.int64),
+)
+small_arrays = arrays.arrays(arrays.nested_dtypes(max_leaves=3), arrays.array_shapes(min_dims=0, min_side=0))
+layouts = st.sampled_from(
+    [np.asarray, np.transpose, lambda a: np.repeat(a, 3000), lambda a: np.repeat(a, 6000)[::-2]]
+)
+values = st.recursive(
+    atoms | st.builds(lambda array, layout: layout(array), small_arrays, layouts),
+    lambda inner: st.one_of(
+        st.lists(inner),
+        st.lists(inner).map(tuple),
+        st.dictionaries(st.text() | st.integers(), inner),
+        st.builds(Point, inner, inner),
+    ),
+    max_leaves=8,
+)
+
+
+def assert_same(got, sent):
+    assert type(got) is type(sent)
+    if isinstance(sent, np.ndarray):
+        assert (got.dtype, got.shape, got.flags.writeable) == (sent.dtype, sent.shape, True)
+        assert got.tolist() == sent.tolist() if sent.dtype.hasobject else got.tobytes() == sent.tobytes()
+    elif isinstance(sent, dict):
+        assert_same(list(got.items()), list(sent.items()))
+    elif isinstance(sent, list | tuple):
+        for pair in zip(got, sent, strict=True):
+            assert_same(*pair)
+    else:
+        assert repr(got) == repr(sent)
+
+
+@given(st.lists(values, max_size=6))
+def test_any_value_survives_two_edges_and_a_saved_state(sent):
+    flow = Source([None, *sent]) | Map(lambda x: x, workers=2)
+    assert_same(collect(flow, inline=True)[1:], sent)
+    with Carrier(flow | Batch(100) | FlatMap(iter), inline=True) as first:
+        next(iter(first))
+        state = first.state_dict()
+    with Carrier(flow | Batch(100) | FlatMap(iter), inline=True) as second:
+        second.load_state_dict(state)
+        assert_same(list(second), sent)
+
+
+def odd_arrays(rows):
+    grid = np.arange(rows * 6).reshape(rows, 6)
+    read_only = grid.copy()
+    read_only.flags.writeable = False
+    return [
+        np.array(["a", "long text"] * rows),
+        np.zeros(rows, [("a", "i2"), ("b", "f8", 3), ("c", "S4")]),
+        np.array([{"a": 1}, None] * rows),
+        np.zeros((0, rows)),
+        np.array(3.5),
+        np.asfortranarray(grid),
+        grid[::2, 1:4],
+        grid.astype(">i4"),
+        grid.astype("datetime64[s]"),
+        np.ma.masked_greater(grid, 4),
+        read_only,
+    ]
+
+
+@pytest.mark.parametrize("rows", [2, 5000])
+def test_odd_arrays_arrive_equal_and_writable(rows):
+    sent = odd_arrays(rows)
+    sent += [{"inside": array} for array in sent]
+    got = collect(Source(sent) | Map(lambda x: x, workers=2))
+    assert_same(got, sent)
+    assert got[5].flags.f_contiguous
+    assert np.array_equal(got[9].mask, sent[9].mask)
+
+
+@pytest.mark.parametrize("rows", [2, 5000])
+def test_odd_arrays_collate(rows):
+    for array in odd_arrays(rows):
+        [batch] = collect(Source([array, array]) | Batch(2, collate=True), inline=True)
+        assert_same(batch[1, ...].copy(), array.copy())
+
+
+@pytest.mark.parametrize("size", [3, 100_000])
+def test_a_branch_changes_only_its_own_copy(size):
+    def bump(x):
+        x += 1
+        return x
+
+    source = Source(range(20)) | Map(lambda n: np.full(size, n))
+    pairs = collect(Zip(source | Map(bump), source, source))
+    assert [(a[-1], b[-1]) for a, b, _ in pairs] == [(n + 1, n) for n in range(20)]
+
+
+def test_one_flow_zipped_with_itself_gives_separate_items():
+    source = Source(range(50)) | Map(lambda n: [n])
+    assert all(a == b and a is not b for a, b in collect(Zip(source, source), inline=True))
+
+
+def test_a_generator_refills_what_it_yields():
+    def refill():
+        flat, nested, buffer, array = {}, {"list": []}, bytearray(1), np.zeros(10_000)
+        for n in range(200):
+            flat["n"], nested["list"][:], buffer[0], array[:] = n, [n], n, n
+            yield from (flat, nested, (buffer,), array)
+
+    got = collect(Source(refill))
+    assert got[0::4] == [{"n": n} for n in range(200)]
+    assert got[1::4] == [{"list": [n]} for n in range(200)]
+    assert got[2::4] == [(bytes([n]),) for n in range(200)]
+    assert [array[-1] for array in got[3::4]] == list(range(200))
+
+
+def test_a_local_class_keeps_its_identity():
+    @dataclasses.dataclass
+    class Row:
+        n: int
+
+    @dataclasses.dataclass
+    class OnlyInItems:
+        n: int
+
+    assert collect(Source(range(3)) | Map(Row, workers=2) | Map(lambda x: x)) == [Row(0), Row(1), Row(2)]
+    assert collect(Source(OnlyInItems(n) for n in range(2)) | Map(lambda x: x)) == [
+        OnlyInItems(0),
+        OnlyInItems(1),
+    ]
+
+
+def test_a_huge_item_passes_and_its_memory_is_given_back():
+    flow = Source(range(2000)) | Map(lambda n: bytes(300 << 20 if n == 5 else 100))
+    with Carrier(flow) as carrier:
+        assert [len(item) for item in carrier] == [300 << 20 if n == 5 else 100 for n in range(2000)]
+        wait_until(lambda: 0 < edge_memory_bytes() < 20 << 20)
+
+
+def filled(n):
+    array = empty((100, 1000), "int32")
+    array[:] = n
+    return array
+
+
+def test_empty_crosses_without_a_copy_and_is_then_read_only():
+    def check(n):
+        array = filled(n)
+        yield {"array": array}
+        yield array.flags.writeable
+
+    got = collect(Source(range(50)) | FlatMap(check, workers=2))
+    assert [(item["array"].min(), item["array"].max()) for item in got[::2]] == [(n, n) for n in range(50)]
+    assert not any(got[1::2])
+    assert filled(1).flags.owndata  # outside a step
+
+
+def test_an_empty_array_that_its_step_keeps_is_never_reused():
+    def first_again(n, kept=[]):  # noqa: B006
+        kept.append(filled(n) if not kept else None)
+        return kept[0] if n % 2 else filled(n)
+
+    assert [a[-1, -1] for a in collect(Source(range(400)) | Map(first_again))] == [
+        0 if n % 2 else n for n in range(400)
+    ]
+
+
+def test_borrowing_gives_read_only_views():
+    flow = Source(range(30)) | Map(filled, workers=2)
+    with Carrier(flow) as carrier:
+        seen = [(view[0, 0], view.flags.writeable, view.flags.owndata) for view in carrier.borrowed()]
+    assert seen == [(n, False, False) for n in range(30)]
+    assert collect(flow | Map(lambda view: view.flags.writeable, borrow=True)) == [False] * 30
+
+
+def test_a_shared_array_is_in_memory_once():
+    table = share({"rows": np.arange(1 << 20)})
+
+    def look(n):
+        address = table["rows"].ctypes.data
+        with open("/proc/self/maps") as maps:
+            spans = [line.split()[0].split("-") for line in maps if "headrace-shared" in line]
+        return table["rows"][n], any(int(low, 16) <= address < int(high, 16) for low, high in spans)
+
+    assert collect(Source(range(9)) | Map(look, workers=2)) == [(n, True) for n in range(9)]
+    assert not table["rows"].flags.writeable
+
+
+def test_equal_keys_share_a_group_that_never_changes():
+    def group(key):
+        group_of.cache_clear()
+        return group_of(key)
+
+    ones = [1, 1.0, True, np.int64(1), np.float32(1), decimal.Decimal(1), fractions.Fraction(1), 1 + 0j]
+    assert {group(one) for one in ones} == {group(1)}
+    noon = datetime.datetime(2020, 1, 1, 12, tzinfo=datetime.UTC)
+    assert group(noon) == group(noon.astimezone(datetime.timezone(datetime.timedelta(hours=2))))
+    assert [group(key) for key in (1, "user", np.str_("user"), b"user", (1, "a"), None)] == [
+        119,
+        30,
+        30,
+        30,
+        63,
+        105,
+    ]
+    with pytest.raises(TypeError, match="no hash that processes agree on"):
+        group(object())
