@@ -118,11 +118,13 @@ def _parent_rows(codes: Array, branch: int) -> Array:
         raise TreeError("the root, with code 0, is missing")
     wanted = codes[1:] - 1
     wanted //= branch
-    parents = np.zeros(len(codes), np.int32)
-    parents[0] = ABSENT
-    np.cumsum(wanted[1:] != wanted[:-1], dtype=np.int32, out=parents[2:])
+    is_eldest = np.ones(len(wanted), bool)
+    is_eldest[1:] = wanted[1:] != wanted[:-1]
+    parents = np.full(len(codes), ABSENT, np.int32)
+    parents[1:] = is_eldest
+    np.cumsum(parents, dtype=np.int32, out=parents)
     # Nodes that have children are the first rows, so the n-th distinct parent must be row n.
-    if not np.array_equal(codes[parents[1:]], wanted):
+    if not np.array_equal(codes[: parents[-1] + 1], wanted[is_eldest]):
         if len(orphans := np.flatnonzero(~np.isin(wanted, codes))):
             raise TreeError(f"the node with code {codes[orphans[0] + 1]} has no parent")
         raise _childless(codes[~np.isin(codes, wanted)][0])

@@ -37,8 +37,9 @@ class Lookup:
         if keys.dtype.kind == "i" and (span := int(keys.max()) - int(keys.min())) < _TABLE_SLACK * len(keys):
             self._least = keys.min()
             self._places = np.full(span + 2, ABSENT, np.int32)  # the last entry answers for all outside
-            self._places[keys - self._least] = places = np.arange(len(keys), dtype=np.int32)
-            repeats = keys[self._places[keys - self._least] != places]
+            entries = keys - self._least
+            self._places[entries] = places = np.arange(len(keys), dtype=np.int32)
+            repeats = keys[self._places[entries] != places]
         else:
             self._places = np.argsort(keys).astype(np.int32)
             self._sorted = keys[self._places]
