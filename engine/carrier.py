@@ -13,9 +13,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Generic, Self
 
+from headrace.storage import HeadraceError
+
 from .checkpoint import Checkpoint
 from .epoch import Epoch, exception_of
-from .errors import GraphError, HeadraceError, TooManyErrors, WorkerDied
+from .errors import GraphError, TooManyErrors, WorkerDied
 from .flow import Flow
 from .inline import InlineSession
 from .launch import prepare
@@ -129,7 +131,7 @@ class Carrier(Generic[Out]):
 
     def stats(self) -> dict[str, NodeStats]:
         """By node name. Any thread may ask, also after the carrier has closed."""
-        if (session := self._live and self._live.session) is not None:
+        if (session := self._session) is not None:
             with contextlib.suppress(WorkerDied, OSError):  # it is closing
                 self._last_stats = session.stats()
         return self._last_stats
@@ -139,7 +141,7 @@ class Carrier(Generic[Out]):
         with self._lock:
             if self._entered and not self._closed and not self._job.checkpointed:
                 self._start()
-        if (session := self._live and self._live.session) is not None:
+        if (session := self._session) is not None:
             with contextlib.suppress(WorkerDied, OSError):
                 return session.pids()
         return {spec.name: [] for spec in self._plan.specs}
@@ -158,9 +160,9 @@ class Carrier(Generic[Out]):
             return self._identity.state(self._seed, self._next_epoch, self._next_cut)
         if not epoch.began:
             return self._identity.state(self._seed, epoch.begin.epoch, epoch.begin.saved)
-        if self._live is None or self._live.session is None:
+        if (session := self._session) is None:
             raise HeadraceError("the carrier was closed in mid-epoch; take state_dict() before closing it")
-        cut = take_cut(self._live.session, self._classes, epoch.consumed)
+        cut = take_cut(session, self._classes, epoch.consumed)
         return self._identity.state(self._seed, epoch.begin.epoch, cut)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -171,6 +173,11 @@ class Carrier(Generic[Out]):
             self._stop(report=True)
             self._job.pinned = dict(state["pinned"])
         self._seed, self._next_epoch, self._next_cut = state["seed"], state["epoch"], state["cut"]
+
+    @property
+    def _session(self) -> Session | None:
+        live = self._live
+        return None if live is None else live.session
 
     def _items(self, borrow: bool) -> Iterator[Out]:
         if len(self._plan.open_ends) != 1:
@@ -206,7 +213,7 @@ class Carrier(Generic[Out]):
         epoch, checkpoint = self._begin(iterated=False), live.checkpoint
         try:
             while not epoch.ended:
-                messages = epoch.poll(checkpoint and checkpoint.due - time.monotonic())
+                messages = epoch.poll(checkpoint.due - time.monotonic() if checkpoint else None)
                 for message in messages:
                     if type(message) is Ended:
                         epoch.end(message)

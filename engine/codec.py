@@ -244,7 +244,7 @@ class Decoder:
     def _unseal(self, record: tuple[Any, ...], region: int, borrow: bool) -> Any:
         form = record[0]
         if form == _PICKLE:
-            buffers = record[2] and [self._buffer(region, *place, borrow) for place in record[2]]
+            buffers = record[2] and [self._buffer(region, offset, size, borrow) for offset, size in record[2]]
             return self._classes.loads(record[1], buffers)
         if form == _BYTES:
             return bytes(self._arena.view(region, record[1], record[2]))

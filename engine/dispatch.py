@@ -104,9 +104,10 @@ class Dispatcher:
         if blocked is None:
             if replica.holds_much_freed_memory:
                 self._post(replica, replica.credit(rooms))
-        elif self._hungry() and (not rooms or rooms.get(blocked.port, 1)):
-            if replica.has_room(blocked.size) or self._holds_up_all(replica):
-                self._post(replica, replica.credit(rooms, size=blocked.size))
+            return
+        fits = replica.has_room(blocked.size) or self._holds_up_all(replica)
+        if fits and self._hungry() and (not rooms or rooms.get(blocked.port, 1)):
+            self._post(replica, replica.credit(rooms, size=blocked.size))
 
     def _hungry(self) -> bool:
         for edge in self._outlets:

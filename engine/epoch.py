@@ -5,9 +5,11 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from headrace.storage import HeadraceError
+
 from .codec import Decoder
 from .edge import Error
-from .errors import HeadraceError, WorkerDied
+from .errors import WorkerDied
 from .failure import Failure
 from .messages import DONE, WORK, Began, Begin, Ended, Message, Order, Pause, Published
 from .pickling import Classes

@@ -8,7 +8,7 @@ import numpy as np
 from .edge import Edge, Error
 from .errors import GraphError
 from .plan import Spec
-from .runs import Run
+from .runs import Indices, Run
 
 
 class Taken(NamedTuple):
@@ -119,7 +119,7 @@ class _Draw(Intake):
         edge = self.edges[turns[0]]
         return End(edge.error) if edge.drained else None
 
-    def _turns(self, count: int) -> "np.ndarray[tuple[int], np.dtype[np.intp]]":
+    def _turns(self, count: int) -> Indices:
         """Let the inputs race: each draw gives each an exponential time, and the first that has items wins.
 
         The winner does not depend on when the router learns that an input has ended.
@@ -132,7 +132,7 @@ class _Draw(Intake):
         bits = np.random.PCG64([*self.seed, zlib.crc32(self.spec.name.encode())])
         bits.advance(self.state * len(self.edges))
         times = -np.log1p(-np.random.Generator(bits).random((count, len(self.edges)))) / join.weights
-        return np.array(racing)[times[:, racing].argmin(axis=1)]
+        return np.take(racing, times[:, racing].argmin(axis=1))  # type: ignore[no-any-return]
 
 
 def make_intake(spec: Spec, edges: list[Edge], seed: tuple[int, int]) -> Intake:

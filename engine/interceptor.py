@@ -68,7 +68,7 @@ class Interceptor:
         self._classes = classes
         self._send = send
         self.owns_generators = owns_generators = owns_generators and node.draws_random
-        self._passes = (GeneratorExit, *passes)
+        self._passes: tuple[type[BaseException], ...] = (GeneratorExit, *passes)
         self._gauge = gauge = arena.gauge(seat.gauge)
         self._ctx = Context(
             spec.name,
@@ -250,7 +250,9 @@ class Interceptor:
                 else:
                     yield from outbox.take(self._outputs(order, positions, inputs), self._emit)
                 return DONE, None
-            except (*self._passes, ReplayError):
+            except self._passes:
+                raise
+            except ReplayError:
                 raise
             except EndOfStream:
                 if self._spec.keyed:

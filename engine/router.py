@@ -50,7 +50,7 @@ class Router:
         self.paused = False
         self._arena = arena
         self._dirty: dict[int, None] = {}
-        self.wake: Callable[[int], None] = self._dirty.setdefault  # type: ignore[assignment]
+        self.wake: Callable[[int], None] = self._dirty.setdefault
         self.mailed: dict[Replica, None] = {}
         """The replicas with mail to deliver."""
 

@@ -125,7 +125,7 @@ class Run:
         if self.which is None:
             return joined[self._indices()]
         starts = np.cumsum([0, *(frame.count for frame in self.frames)])
-        return joined[starts[self.which] + self.index]
+        return joined.take(starts[self.which] + self.index)  # type: ignore[no-any-return]
 
     def selection(self) -> Selection:
         index = (self.index.start, self.index.stop) if isinstance(self.index, range) else self.index

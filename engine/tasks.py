@@ -46,7 +46,7 @@ class Part:
     claims: Sequence[tuple[Edge, int]] = ()
     begin: Start | None = None
 
-    mark: Mark = Mark()
+    mark: Mark = _UNBEGUN
     given_before: bool = False
     condemned: dict[int, Exception] | None = None
     outcome: int = RUNNING
@@ -81,7 +81,7 @@ class Task:
     size: int = 0
     columns: list[Run] = field(default_factory=list)
     groups: Indices | None = None
-    mark: Mark = Mark()
+    mark: Mark = _UNBEGUN
     """How far its outputs have been passed on."""
     parts: list[Part] = field(default_factory=list)
     input_bytes: int = 0

@@ -16,12 +16,12 @@ class _Ticker(threading.Thread):
     def __init__(self, interceptor: Interceptor) -> None:
         super().__init__(name="headrace ticker", daemon=True)
         self._interceptor = interceptor
-        self.needed = threading.Event()
+        self._needed = threading.Event()
         self._stopped = threading.Event()
 
     def run(self) -> None:
         outbox = self._interceptor.outbox
-        while self.needed.wait() and not self._stopped.is_set():
+        while self._needed.wait() and not self._stopped.is_set():
             started = outbox.orders_started
             if self._stopped.wait(_TICK_S):
                 return
@@ -30,20 +30,24 @@ class _Ticker(threading.Thread):
                     outbox.publish_waiting()
                     if outbox.busy_s > _OVERDUE_S:
                         self._interceptor.shed()
-                self.needed.clear()
+                self._needed.clear()
                 if outbox.active or outbox.orders_started != started:
-                    self.needed.set()
+                    self._needed.set()
+
+    def wake(self) -> None:
+        if not self._needed.is_set():
+            self._needed.set()
 
     def stop(self) -> None:
         self._stopped.set()
-        self.needed.set()
+        self._needed.set()
         self.join()
 
 
 def serve(interceptor: Interceptor, link: Link) -> None:
     """Open the node, carry out orders until told to close, and close it."""
     ticker = _Ticker(interceptor)
-    interceptor.outbox.on_active = lambda: ticker.needed.is_set() or ticker.needed.set()
+    interceptor.outbox.on_active = ticker.wake
     ticker.start()
     try:
         usable = interceptor.open()

@@ -95,7 +95,7 @@ class Filter(Calling[In, In], Transform[In, In]):
     """Keeps the items for which `fn(item)` is true."""
 
     def apply(self, item: In) -> In:
-        return item if self.call(item) else SKIP  # type: ignore[no-any-return]
+        return item if self.call(item) else SKIP
 
 
 class FlatMap(Calling[In, Out]):
@@ -107,7 +107,7 @@ class FlatMap(Calling[In, Out]):
         super().__init__(fn, rng=rng, **options)
 
     def process(self, item: In) -> Iterable[Out]:
-        return iter(self.call(item))
+        return iter(self.call(item))  # type: ignore[no-any-return]
 
 
 class _Folding(Calling[In, Out]):

@@ -38,8 +38,8 @@ class _StepContext(Context):
         self.replica, self.workers, self.job = outer.replica, outer.workers, outer.job
         self.calls = 0
 
-    epoch = property(lambda self: self._outer.epoch)  # type: ignore[assignment]
-    seed = property(lambda self: self._outer.seed)  # type: ignore[assignment]
+    epoch = property(lambda self: self._outer.epoch)
+    seed = property(lambda self: self._outer.seed)
 
     @property
     def position(self) -> int:

@@ -50,7 +50,9 @@ class Shuffle(Node[T, T]):
     def __init__(self, buffer_size: int, **options: Unpack[NodeOptions]) -> None:
         super().__init__(**options)
         self._size = check_count("Shuffle", "buffer_size", buffer_size)
-        self.restore(([], 0))
+        self._held: list[T] = []
+        self._drawn = 0
+        self._draws: list[int] = []
 
     def settings(self) -> Mapping[str, object]:
         return {"buffer_size": self._size}
@@ -81,7 +83,7 @@ class Shuffle(Node[T, T]):
 
     def restore(self, state: tuple[list[T], int]) -> None:
         self._held, self._drawn = state
-        self._draws: list[int] = []
+        self._draws = []
 
 
 class ShuffleRows(RowBuffer):
@@ -141,7 +143,7 @@ class Dedup(Transform[T, T]):
         return {"window": self._recent.capacity}
 
     def apply(self, item: T) -> T:
-        return item if self._recent.add(self._by(item)) else SKIP  # type: ignore[no-any-return]
+        return item if self._recent.add(self._by(item)) else SKIP
 
     def snapshot(self) -> list[Any]:
         return self._recent.snapshot()

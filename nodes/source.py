@@ -35,8 +35,6 @@ class Source(SourceNode[T]):
     it was, so it must repeat its items. An iterator, or what cannot be pickled, is fed from a thread of the caller.
     """
 
-    runs_in_caller = "if unpicklable"
-
     def __init__(
         self, items: Iterable[T] | Callable[[], Iterable[T]], **options: Unpack[NodeOptions]
     ) -> None:
@@ -50,10 +48,10 @@ class Source(SourceNode[T]):
         self._count = 0
         self.stateless = type(items) in _INDEXED or isinstance(items, np.memmap)
         self.draws_random = not self.stateless
+        self.runs_in_caller = "always" if isinstance(items, Iterator) else "if unpicklable"
         if self.stateless:
-            self.input_limit = len(self._items)
+            self.input_limit = len(items)  # type: ignore[arg-type]
         elif isinstance(items, Iterator):
-            self.runs_in_caller = "always"
             self._unspent = threading.Semaphore()  # shared by all copies of this node
         if not self.stateless and self.node_options.workers > 1:
             raise GraphError("Source can have several workers only for a range, list, tuple or array")
@@ -77,7 +75,7 @@ class Source(SourceNode[T]):
         if not self.stateless:
             return self._next(len(items))
         chunk = self._items[items[0] : items[-1] + 1]
-        return (Many(chunk),) if isinstance(chunk, range) else chunk  # type: ignore[no-any-return]
+        return (Many(chunk),) if isinstance(chunk, range) else chunk
 
     def snapshot(self) -> int:
         return self._count

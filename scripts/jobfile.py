@@ -63,4 +63,4 @@ def _type(parameter: inspect.Parameter) -> Any:
     declared = (
         parameter.annotation if parameter.annotation is not parameter.empty else type(parameter.default)
     )
-    return {**_CONVERTED, "bool": bool}.get(getattr(declared, "__name__", declared))
+    return {**_CONVERTED, "bool": bool}.get(str(getattr(declared, "__name__", declared)))
