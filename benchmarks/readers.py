@@ -31,7 +31,7 @@ from headrace.nodes.tfexample.records import frame
 
 from .timing import Measurement, alternate, show
 
-ROWS = 400_000
+ROWS = 1_000_000
 BATCH = 4096
 TYPES = {"user": int, "item": int, "price": float}
 

@@ -41,6 +41,8 @@ def _holds(data: bytes, pair: bytes) -> bool:
 def to_numpy(array: Any) -> npt.NDArray[Any]:
     """Numbers with gaps are masked, lists of a fixed size add an axis, and what numpy lacks becomes objects."""
     kind, types = array.type, pa.types
+    if types.is_string(kind) or types.is_large_string(kind):
+        return _texts(array)
     if types.is_dictionary(kind):
         return to_numpy(array.dictionary_decode())
     if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
@@ -56,6 +58,22 @@ def to_numpy(array: Any) -> npt.NDArray[Any]:
             values = to_numpy(array.flatten())
             return values.reshape(len(array), kind.list_size, *values.shape[1:])
     return to_array(array.to_pylist(), np.dtype(object), False)
+
+
+def to_python(array: Any) -> list[Any]:
+    if pa.types.is_string(array.type) or pa.types.is_large_string(array.type):
+        return _texts(array).tolist()  # type: ignore[no-any-return]
+    return array.to_pylist()  # type: ignore[no-any-return]
+
+
+def _texts(array: Any) -> npt.NDArray[Any]:
+    """Where values repeat they become one object each, which is also pickled only once."""
+    sample = array[:256].to_pylist()
+    if len(set(sample)) > 0.95 * len(sample):
+        return to_array(array.to_pylist(), np.dtype(object), False)
+    coded = array.dictionary_encode(null_encoding="encode")
+    values = to_array(coded.dictionary.to_pylist(), np.dtype(object), False)
+    return values.take(numbers(coded.indices, np.dtype(np.int32), False))
 
 
 def parse_csv(
@@ -84,7 +102,9 @@ def parse_csv(
     arrays = []
     for (place, field), chunks in zip(fields.items(), table.columns, strict=True):
         column = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
-        if place not in native:
+        if field.kind is str and not field.optional:
+            arrays.append(_texts(column))
+        elif place not in native:
             values = field.convert_all(column.to_pylist())
             arrays.append(field.array(values) if batched else to_array(values, np.dtype(object), False))
         elif column.null_count and not field.optional:

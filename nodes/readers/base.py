@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 class ReaderOptions(NodeOptions, total=False):
     batch_size: int | None
-    shard: tuple[int, int]
+    shard: tuple[int, int] | None
     compression: str | None
 
 

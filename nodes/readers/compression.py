@@ -35,7 +35,7 @@ def check_compression(owner: str, compression: str | None) -> None:
         raise GraphError(f"{owner}: compression must be one of {known}, not {compression!r}")
 
 
-def _decompressor(kind: str) -> tuple[Any, type[Exception]]:
+def _decompressor(kind: str) -> tuple[Any, Any]:
     """A decompressor for one stream, and what it raises on damage."""
     if kind == "bz2":
         import bz2

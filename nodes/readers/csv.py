@@ -5,13 +5,10 @@ text that has no quotes, and pyarrow, if it is installed and the work is worth l
 """
 
 import codecs
-import csv
 import dataclasses
 import functools
 import importlib.util
-import io
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Unpack
 
 import numpy as np
@@ -19,12 +16,12 @@ import numpy as np
 from headrace.engine import Code, GraphError, Many, StatusError, check_count
 
 from ..columns import Columns
-from .csv_header import UnclearHeader, find_header, long_fields
-from .csv_quotes import QUOTE, quoted_spans, regular_quotes
+from .csv_cells import QUOTE, cells_of, columns_of, quoted_spans, regular_quotes
+from .csv_header import UnclearHeader, check_found, find_header, spelled_as
 from .fields import Field, Types, check_names, in_batches, to_rows
 from .files import Paths, damaged
 from .streams import Block, Scan
-from .text import BadRow, TextOptions, TextReader, line_ends, lines_of, records_between
+from .text import BadRow, BadValue, TextOptions, TextReader, line_ends, records_between
 
 _SAMPLE_BYTES = 64 << 10
 _ARROW_FROM_BYTES = 2 << 20
@@ -38,6 +35,8 @@ class ReadCsv(TextReader):
     apostrophes that `WriteCsv` puts before would-be formulas.
     """
 
+    piece_bytes = 512 << 10
+
     def __init__(
         self,
         paths: Paths,
@@ -47,6 +46,7 @@ class ReadCsv(TextReader):
         names: Iterable[str] | None = None,
         delimiter: str | None = None,
         skip_lines: int | None = None,
+        quoted: bool = True,
         decimal: str = ".",
         unguard_formulas: bool = False,
         **options: Unpack[TextOptions],
@@ -58,7 +58,7 @@ class ReadCsv(TextReader):
         self._types = {name: Field("ReadCsv", name, kind, decimal) for name, kind in (types or {}).items()}
         self._columns = check_names("ReadCsv", "columns", columns)
         self._names = check_names("ReadCsv", "names", names)
-        self._delimiter, self._decimal = delimiter, decimal
+        self._delimiter, self._quoted, self._decimal = delimiter, quoted, decimal
         self._skip_lines = None if skip_lines is None else check_count("ReadCsv", "skip_lines", skip_lines, 0)
         self._text: Callable[[str], str] = str
         if unguard_formulas:
@@ -75,6 +75,7 @@ class ReadCsv(TextReader):
             "names": self._names,
             "delimiter": self._delimiter,
             "skip_lines": self._skip_lines,
+            "quoted": self._quoted,
             "decimal": self._decimal,
             "unguard_formulas": self._text is not str,
         }
@@ -84,47 +85,47 @@ class ReadCsv(TextReader):
             return None
         data, skipped = block.data[mark[1] :], self._skip_lines or 0
         ends = np.concatenate(([0], line_ends(data, final)))
-        if not final and (len(ends) < skipped + 3 or ends[-1] - ends[skipped] < _SAMPLE_BYTES):
+        may_wait = not final and len(data) <= self.max_record_bytes
+        if may_wait and (len(ends) < skipped + 3 or ends[-1] - ends[skipped] < _SAMPLE_BYTES):
             return None
         skipped = min(skipped, len(ends) - 1)
-        sample = data[ends[skipped] : ends[-1]].decode(errors="surrogateescape")
         wanted = [*self._types, *(self._columns or ())]
         try:
-            header, lines = find_header(
-                sample, skipped, self._delimiter, self._names, wanted, self._skip_lines is None
+            delimiter, names, lines = find_header(
+                data[ends[skipped] : ends[-1]].decode(errors="surrogateescape"),
+                skipped,
+                delimiter=self._delimiter,
+                quoted=self._quoted,
+                names=self._names,
+                wanted=wanted,
+                titled=self._skip_lines is None,
             )
-            if not final and (lines == len(ends) - 1 or not header["names"]):
+            if not final and (not names or (lines == len(ends) - 1 and may_wait)):
                 return None
-            top = data[ends[max(0, lines - 1)] : ends[lines]].decode(errors="replace")
-            header["names"] = [name and self._text(name) for name in header["names"]]
-            self._check_header(header, wanted, lines)
+            names = spelled_as([name and self._text(name) for name in names], wanted)
+            check_found(names, wanted, lines)
         except UnclearHeader as unclear:
             raise StatusError(Code.INVALID_ARGUMENT, f"{block.name}: {unclear}") from None
-        if not self._names and lines == len(ends) - 1:  # an open quote may have made a header of everything
-            whole = self.scan(
-                dataclasses.replace(block, header={**header, "spaced": False}, buffer=data), final
-            )
-            if whole.error:
-                raise whole.error
-        fields = top.rstrip().split(header["delimiter"])[1:]
-        header["spaced"] = not self._names and bool(fields) and all(f.startswith(" ") for f in fields)
+        others = data[ends[max(0, lines - 1)] : ends[lines]].rstrip().split(delimiter.encode())[1:]
+        spaced = not self._names and bool(others) and all(name.startswith(b" ") for name in others)
+        header = {"delimiter": delimiter, "quoted": self._quoted, "spaced": spaced, "names": names}
+        if names and not self._names and lines == len(ends) - 1:  # an open quote may have taken in everything
+            top = self.scan(dataclasses.replace(block, header=header, buffer=data[: ends[lines]]), final=True)
+            if top.error:
+                raise top.error if final else self.too_long(block, 0)
         return header, mark[1] + int(ends[lines]), lines
 
-    def _check_header(self, header: dict[str, Any], wanted: list[str], line: int) -> None:
-        names = [name for name in header["names"] if name is not None]
-        if re.search("[\0\udc80-\udcff]", "".join(names)):
-            raise UnclearHeader(
-                f"line {line} is not UTF-8; name the file's encoding, such as encoding='cp1252'"
-            )
-        if names and (missing := [name for name in wanted if name not in names]):
-            raise UnclearHeader(
-                f"there is no column {missing[0]!r}; the header in line {line} has {names[:50]}"
-            )
+    def too_long(self, block: Block, start: int) -> StatusError:
+        error = super().too_long(block, start)
+        if self._quoted and block.data.find(QUOTE, start) >= 0:
+            error.add_note("a quote in that row may never be closed")
+        return error
 
     def scan(self, block: Block, final: bool) -> Scan:
         data, delimiter = block.data, block.header["delimiter"].encode()
         ends = all_ends = line_ends(data, final)
-        quotes = quoted_spans(data, delimiter, block.header["spaced"]) if QUOTE in data else ends[:0]
+        has_quotes = self._quoted and QUOTE in data
+        quotes = quoted_spans(data, delimiter, block.header["spaced"]) if has_quotes else ends[:0]
         if len(quotes):
             ends = ends[quotes.searchsorted(ends) % 2 == 0]
         scan = records_between(data, ends, all_ends, b" \t" + delimiter)
@@ -147,20 +148,14 @@ class ReadCsv(TextReader):
 
     def parse_line(self, line: str, header: Any) -> dict[str, Any]:
         names = header["names"]
-        try:
-            (cells,) = _records(line, header)
-        except csv.Error:
-            raise BadRow(
-                "text follows the quote that closes a field; a quote inside a field is written twice",
-                _column_with_bad_quote(line, header),
-            ) from None
+        cells = cells_of(line, header)
         if len(cells) < len(names) and any(name is not None for name in names[len(cells) :]):
             cause = f"the row has {len(cells)} of the header's {len(names)} fields"
             raise BadRow(cause, names[len(cells)])
         for place, cell in enumerate(cells):
             if place >= len(names) or (names[place] is None and cell.strip()):
                 cause = f"the row has {len(cells)} fields, and the header has no name for this one"
-                raise BadRow(cause, place + 1)
+                raise BadValue(cause, place + 1)
         batched = self.batch_size is not None
         return {
             field.name: field.convert(cells[place], batched) for place, field in self._fields(header).items()
@@ -177,7 +172,7 @@ class ReadCsv(TextReader):
             if self.batch_size is None:
                 return [Many(to_rows(names, [array.tolist() for array in arrays]))]
         else:
-            texts = _texts(block)
+            texts = columns_of(block)
             if any(name is None and any(texts[place]) for place, name in enumerate(block.header["names"])):
                 return None
             values = [field.convert_all(texts[place]) for place, field in fields.items()]
@@ -198,44 +193,8 @@ class ReadCsv(TextReader):
         from .arrow import parse_csv
 
         data = bytes(block.packed())
-        if data.startswith(codecs.BOM_UTF8) or (
-            QUOTE in data and regular_quotes(data, header["delimiter"].encode()) is None
-        ):
+        if data.startswith(codecs.BOM_UTF8):  # pyarrow would drop it
+            return None
+        if QUOTE in data and (not self._quoted or regular_quotes(data, header["delimiter"].encode()) is None):
             return None
         return parse_csv(data, header["delimiter"], len(header["names"]), fields, self.batch_size is not None)
-
-
-def _records(text: str, header: Any, strict: bool = True) -> list[list[str]]:
-    with long_fields():
-        lines = io.StringIO(text, newline="")
-        return list(
-            csv.reader(lines, delimiter=header["delimiter"], skipinitialspace=header["spaced"], strict=strict)
-        )
-
-
-def _column_with_bad_quote(line: str, header: Any) -> str | int:
-    delimiter = re.escape(header["delimiter"])
-    field = re.compile(rf'(?:"[^"]*+(?:""[^"]*+)*+"|(?!")[^{delimiter}]*+){delimiter}')
-    place = end = 0
-    while good := field.match(line, end):
-        place, end = place + 1, good.end()
-    return header["names"][place] if place < len(header["names"]) else place + 1
-
-
-def _texts(block: Block) -> Sequence[Sequence[str]]:
-    """The text of each column. A `ValueError` if some record is amiss."""
-    delimiter, width = block.header["delimiter"], len(block.header["names"])
-    if QUOTE in block.data or block.header["spaced"]:
-        try:
-            columns = list(zip(*_records(str(block.packed(), "utf-8"), block.header), strict=True))
-        except csv.Error as error:
-            raise ValueError from error
-        if len(columns) == width:
-            return columns
-    else:
-        # Each line end becomes a cell of its own, which must then be found in its place.
-        cells = f"{delimiter}\n{delimiter}".join(lines_of(block)).split(delimiter)
-        count = len(block.ends)
-        if len(cells) == count * (width + 1) - 1 and cells[width :: width + 1].count("\n") == count - 1:
-            return [cells[place :: width + 1] for place in range(width)]
-    raise ValueError("a row has another width than the header")

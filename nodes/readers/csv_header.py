@@ -1,14 +1,12 @@
 """From the top of a CSV file to its delimiter and its columns, or to a message that says what is unclear."""
 
-import contextlib
-import csv
-import io
 import itertools
 import re
 import reprlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+
+from .csv_cells import csv_reader, long_fields
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 60
@@ -17,16 +15,6 @@ _NUMBER = re.compile(r"\s*[-+]?[$€£]?[.,]?\d[\d.,:/ TZeE+-]*%?\s*")
 
 class UnclearHeader(Exception):
     pass
-
-
-@contextlib.contextmanager
-def long_fields() -> Iterator[None]:
-    """The csv module has one limit for the whole process. Ours is `max_record_bytes`."""
-    before = csv.field_size_limit(2**31 - 1)
-    try:
-        yield
-    finally:
-        csv.field_size_limit(before)
 
 
 @dataclass
@@ -43,17 +31,20 @@ class _Row:
 class _Reading:
     """How the sample looks under one delimiter."""
 
-    def __init__(self, text: str, delimiter: str, wanted: Sequence[str], titled: bool, skipped: int) -> None:
+    def __init__(self, delimiter: str, sample: Iterator[_Row], wanted: Sequence[str], titled: bool) -> None:
         self.delimiter = delimiter
-        self.rows = rows = list(itertools.islice(_rows(text, delimiter, skipped), _SAMPLE_ROWS))
-        named = [n for n, row in enumerate(rows) if wanted and {*wanted} <= {c.strip() for c in row.cells}]
+        self.rows = rows = list(itertools.islice(sample, _SAMPLE_ROWS))
+        named = [n for n, row in enumerate(rows) if wanted and _folded(wanted) <= _folded(row.cells)]
         wide = [
             n for n, row in enumerate(rows) if row.filled > 1 or (row.filled and not row.cells[0].strip())
         ]
-        self.top = (named or wide or [0])[0] if titled else 0
+        self.top = ([n for n in named if n in wide] or named or wide or [0])[0] if titled else 0
         self.named = self.top in named
         self.width = len(rows[self.top].cells) if rows else 0
         self.body = rows[self.top + 1 :]
+        if min(len(self.body), self.width) > 1 and all(row.cells[self.width :] == [""] for row in self.body):
+            rows[self.top].cells.append("")  # a delimiter ends every row but the header
+            self.width += 1
         widths = [len(row.cells) for row in self.body]
         self.agreement = widths.count(self.width) / len(widths) if widths else float(self.top == 0)
 
@@ -73,8 +64,12 @@ class _Reading:
         )
 
 
-def _rows(text: str, delimiter: str, skipped: int) -> Iterator[_Row]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+def _folded(names: Sequence[str]) -> set[str]:
+    return {name.strip().casefold() for name in names}
+
+
+def _rows(text: str, delimiter: str, quoted: bool, skipped: int) -> Iterator[_Row]:
+    reader = csv_reader(text, delimiter, quoted, spaced=True, strict=False)
     before = skipped
     for cells in reader:
         row = _Row(cells, before + 1, skipped + reader.line_num)
@@ -86,31 +81,33 @@ def _rows(text: str, delimiter: str, skipped: int) -> Iterator[_Row]:
 def find_header(
     text: str,
     skipped: int,
+    *,
     delimiter: str | None,
+    quoted: bool,
     names: list[str] | None,
     wanted: Sequence[str],
     titled: bool,
-) -> tuple[dict[str, Any], int]:
-    """The header, and the number of its last line. `text` follows `skipped` lines, and may have a title if `titled`.
+) -> tuple[str, list[str | None], int]:
+    """The delimiter, a name for each field (None for a blank column), and the number of the header's last line.
 
-    The header holds the delimiter, and a name for each field of a row: None for a column that is blank.
+    `text` follows `skipped` lines, and may begin with a title if `titled`.
     """
     if said := re.match(r'"?sep=(.)"?[,;]*(\r\n?|\n)', text):  # a hint for Excel
         text, skipped, delimiter = text[said.end() :], skipped + 1, delimiter or said[1]
     with long_fields():
         readings = [
-            _Reading(text, each, [] if names else wanted, titled and not names, skipped)
+            _Reading(each, _rows(text, each, quoted, skipped), wanted, titled and not names)
             for each in delimiter or _DELIMITERS
         ]
     if names:
         fitting = [r for r in readings if any(len(row.cells) == len(names) for row in r.rows)]
         chosen = _best([r for r in fitting if r.width == len(names) > 1] or (fitting or readings)[:1])
-        return {"delimiter": chosen.delimiter, "names": names}, skipped
+        return chosen.delimiter, list(names), skipped
     if not any(reading.width for reading in readings):
-        return {"delimiter": readings[0].delimiter, "names": []}, skipped
+        return readings[0].delimiter, [], skipped
     chosen = _choose([reading for reading in readings if reading.width], titled)
     header = chosen.rows[chosen.top]
-    return {"delimiter": chosen.delimiter, "names": _names(header, chosen.body)}, header.last_line
+    return chosen.delimiter, _names(header, chosen.body), header.last_line
 
 
 def _choose(readings: list[_Reading], titled: bool) -> _Reading:
@@ -162,3 +159,20 @@ def _names(header: _Row, body: list[_Row]) -> list[str | None]:
         else:
             names.append(name)
     return names
+
+
+def spelled_as(names: list[str | None], wanted: list[str]) -> list[str | None]:
+    """A name that the user gave in another case takes that spelling, if only one column can be meant."""
+    for name in wanted:
+        alike = [n for n, found in enumerate(names) if found and found.casefold() == name.casefold()]
+        if len(alike) == 1 and names[alike[0]] not in wanted:
+            names[alike[0]] = name
+    return names
+
+
+def check_found(names: list[str | None], wanted: list[str], line: int) -> None:
+    found = [name for name in names if name is not None]
+    if re.search("[\0\udc80-\udcff]", "".join(found)):
+        raise UnclearHeader(f"line {line} is not UTF-8; name the file's encoding, such as encoding='cp1252'")
+    if found and (missing := [name for name in wanted if name not in found]):
+        raise UnclearHeader(f"there is no column {missing[0]!r}; the header in line {line} has {found[:50]}")

@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import re
 import reprlib
 import types
 import typing
@@ -51,17 +52,18 @@ class Field:
         return self.label + " | None" * self.optional
 
     def convert_all(self, texts: Sequence[str]) -> Sequence[Any]:
-        """Like `convert` on each, but its `ValueError` tells nothing."""
         try:
             if self.optional:
                 return [self.from_text(text) if text else None for text in texts]
             return texts if self.kind is str else list(map(self.from_text, texts))
-        except Exception as error:
-            raise ValueError from error
+        except Exception:
+            return [self.convert(text, batched=False) for text in texts]
 
     def convert(self, text: str, batched: bool) -> Any:
         if self.optional and not text:
             return None
+        if self.dtype.kind in "iu" and text.endswith(".0"):  # as pandas writes the ints of a column with gaps
+            text = text[:-2] or "0"
         try:
             value = self.from_text(text)
         except Exception as error:
@@ -78,7 +80,11 @@ class Field:
             return BadValue(
                 f"the value is missing; to allow that, give the type {self.label} | None", self.name
             )
-        if self.dtype.kind == "f" and isinstance(value, str) and "," in value and self.from_text is self.kind:
+        if (
+            self.dtype.kind == "f"
+            and self.from_text is self.kind
+            and re.fullmatch(r"[^.,]*,[^.,]*", str(value))
+        ):
             detail += "; if the comma is the decimal mark, pass decimal=','"
         return BadValue(f"cannot read {reprlib.repr(value)} as {self.label}{detail}", self.name)
 
@@ -126,4 +132,6 @@ def _row_maker(width: int) -> Callable[..., list[dict[str, Any]]]:
 
 
 def in_batches(columns: Columns, size: int) -> Iterator[Columns]:
+    if columns.num_rows <= size:
+        return iter([columns])
     return (columns.take(slice(start, start + size)) for start in range(0, columns.num_rows, size))

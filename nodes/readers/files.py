@@ -4,7 +4,6 @@ import contextlib
 import glob
 import os
 import stat
-import zlib
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import BinaryIO
@@ -147,7 +146,9 @@ def fingerprints(files: Sequence[InputFile]) -> dict[str, str]:
 
 
 def _checksum(file: InputFile) -> int:
+    from isal import isal_zlib
+
     checksum = 0
     for _, chunk in file.chunks(1 << 20):
-        checksum = zlib.crc32(chunk, checksum)
+        checksum = isal_zlib.crc32(chunk, checksum)
     return checksum

@@ -17,6 +17,7 @@ from .files import InputFile, Paths, damaged
 from .ranges import RangeReader
 
 _RANGE_BYTES = 1 << 20
+_MOST_RANGES = 1 << 20
 _HEADER_BYTES = 1 << 16
 _AS_IN_PYTHON = (np.dtype(np.int64), np.dtype(np.float64), np.dtype(bool))
 
@@ -53,7 +54,7 @@ class ReadNpy(RangeReader):
         header = _read_header(file)
         if file.compression is None:
             _check_end(file, header, file.size)
-        step = max(1, _RANGE_BYTES // max(header.row_bytes, 8))
+        step = max(1, _RANGE_BYTES // max(header.row_bytes, 8), header.shape[0] // _MOST_RANGES)
         return header.shape[0], range(0, header.shape[0], step)
 
     def read(self, file: InputFile, start: int, stop: int, last: bool, kept: dict[str, Any]) -> Iterable[Any]:

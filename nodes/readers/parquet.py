@@ -37,19 +37,17 @@ class ReadParquet(RangeReader):
             names, starts = parquet.schema_arrow.names, _group_starts(parquet)
         for name in self._columns or names:
             if names.count(name) != 1:
-                raise StatusError(
-                    Code.INVALID_ARGUMENT,
-                    f"{file.name}: there is {'more than one' if name in names else 'no'} column {name!r} in {names[:50]}",
-                )
+                problem = f"there is {'more than one' if name in names else 'no'} column {name!r}"
+                raise StatusError(Code.INVALID_ARGUMENT, f"{file.name}: {problem} in {names[:50]}")
         return starts[-1], starts
 
     def read(self, file: InputFile, start: int, stop: int, last: bool, kept: dict[str, Any]) -> Iterator[Any]:
-        from .arrow import pa, to_numpy
+        from .arrow import pa, to_numpy, to_python
 
         size, parts = self.batch_size, []
         for part in self._decode(file, start, stop, kept):
             if size is None:
-                yield Many(to_rows(part.schema.names, [column.to_pylist() for column in part.columns]))
+                yield Many(to_rows(part.schema.names, list(map(to_python, part.columns))))
                 continue
             parts.append(part)
             count = sum(map(len, parts))

@@ -44,7 +44,8 @@ class _ReadRanges(FileSource[Any]):
         self._reader = reader
         self._bounds = [reader.bounds(file) for file in reader.files]
         super().__init__(reader, reader.kind, [len(bounds) - 1 for bounds in self._bounds], options)
-        self.close()
+        self._number = -1
+        self._kept: dict[str, Any] = {}
 
     def process(self, item: int) -> Iterable[Any]:
         number, step, last = self.locate(item)
@@ -54,5 +55,4 @@ class _ReadRanges(FileSource[Any]):
         return self._reader.read(self._reader.files[number], start, stop, last, self._kept)
 
     def close(self) -> None:
-        self._number = -1
-        self._kept: dict[str, Any] = {}
+        self._number, self._kept = -1, {}

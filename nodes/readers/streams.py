@@ -57,7 +57,8 @@ class Block:
         if np.array_equal(starts[1:], ends[:-1]):
             return span
         lengths = np.diff(np.stack([starts, ends], 1).ravel())
-        return np.frombuffer(span, np.uint8)[np.repeat(np.arange(len(lengths)) % 2 == 0, lengths)].data
+        wanted = np.repeat(np.arange(len(lengths)) % 2 == 0, lengths)
+        return memoryview(np.frombuffer(span, np.uint8)[wanted])
 
 
 @dataclass
@@ -236,7 +237,7 @@ class _Parse(Node[tuple[Any, ...], Any]):
     draws_random = False
 
     def __init__(self, reader: StreamReader, options: NodeOptions) -> None:
-        super().__init__(**{**options, "borrow": True})
+        super().__init__(**options | NodeOptions(borrow=True))
         self._reader = reader
 
     def default_name(self) -> str:

@@ -36,7 +36,7 @@ class BadRow(ValueError):
 
 
 class BadValue(BadRow):
-    """The row is whole, but one of its values is not of its type."""
+    """A bad row that a cut in the file cannot explain."""
 
 
 class TextReader(StreamReader):
