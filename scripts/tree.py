@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,17})(\.0+)?")
+_WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,18})(\.0+)?")
 
 
 @click.group()
@@ -79,15 +79,19 @@ def info(file: Path, as_json: bool) -> None:
         _show(facts)
 
 
+def _is_whole(text: str) -> bool:
+    return (match := _WHOLE.fullmatch(text)) is not None and abs(int(match[1])) < 2**63
+
+
 def _values(texts: list[str], blank: str | None) -> list[Any]:
     """Numbers if that loses nothing, as it would of 007; else text."""
-    numeric = all(_WHOLE.fullmatch(text) for text in texts if text)
+    numeric = all(_is_whole(text) for text in texts if text)
     return [(int(text.partition(".")[0]) if numeric else text) if text else blank for text in texts]
 
 
 def _ids(texts: list[str]) -> list[Any]:
     *others, last = texts
-    if others and last[:1].isalpha() and all(map(_WHOLE.fullmatch, others)):
+    if others and last[:1].isalpha() and all(map(_is_whole, others)):
         raise click.ClickException(
             f"all ids are numbers but the last, {last!r}: remove that row if it is a total, or pass --text-ids"
         )

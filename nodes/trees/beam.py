@@ -7,11 +7,12 @@ import numpy as np
 
 from headrace.engine import GraphError, NodeOptions, Transform, check_count
 
+from ..collate import uncollate
 from ..columns import Columns
 from ..functions import Calling, build
 from .errors import TreeError
 from .index import TreeIndex
-from .lookup import Array
+from .lookup import Array, ranges
 
 
 class BeamSearch(Calling[Any, Columns], Transform[Any, Columns]):
@@ -67,8 +68,7 @@ class BeamSearch(Calling[Any, Columns], Transform[Any, Columns]):
         totals = counts.sum(axis=1)
         real = np.arange(totals.max()) < totals[:, None]
         rows = np.repeat(first[:, :1], real.shape[1], axis=1)
-        counts = counts.ravel()
-        rows[real] = np.arange(totals.sum()) + np.repeat(first.ravel() - (counts.cumsum() - counts), counts)
+        rows[real] = ranges(first.ravel(), counts.ravel())
         return rows, real
 
     def _best(self, users: Any, rows: Array, real: Array) -> tuple[Array, Array]:
@@ -85,7 +85,7 @@ class BeamSearch(Calling[Any, Columns], Transform[Any, Columns]):
 
 
 def _count(users: Any) -> int:
-    parts = users.values() if isinstance(users, Mapping) else [users]
+    parts = users.values() if isinstance(users, Mapping) else users if _is_columns(users) else [users]
     lengths = {len(part) if isinstance(part, list | tuple | range) or np.ndim(part) else -1 for part in parts}
     if len(lengths) != 1 or -1 in lengths:
         raise TypeError(
@@ -94,6 +94,13 @@ def _count(users: Any) -> int:
     return lengths.pop()
 
 
+def _is_columns(users: Any) -> bool:
+    """Whether this is what `Batch(collate=True)` makes of tuples."""
+    return isinstance(users, tuple) and any(isinstance(part, np.ndarray) and part.ndim for part in users)
+
+
 def _column(values: Any) -> Any:
     """A list stays a list of the same objects."""
+    if _is_columns(values):
+        values = list(uncollate(values))
     return np.fromiter(values, object, len(values)) if isinstance(values, list | tuple) else values

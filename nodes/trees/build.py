@@ -10,8 +10,8 @@ from headrace.engine import check_count
 from .errors import TreeError
 from .index import TreeIndex
 from .kmeans import cluster_evenly
-from .layout import Layout, utf8
-from .lookup import Array, integers
+from .layout import Layout
+from .lookup import Array, integers, ranges, utf8
 
 _LARGEST_BRANCH = 2**31 - 1
 
@@ -74,7 +74,7 @@ def _split(
                 order[places] = np.take_along_axis(members, arranged, axis=1)
         parts = np.minimum(held, branch)
         parent = np.repeat(np.arange(len(held)), parts)
-        nth = np.arange(len(parent)) - (parts.cumsum() - parts)[parent]
+        nth = ranges(0, parts)
         levels.append(levels[-1][parent] * branch + parts[parent] - nth)
         sizes.append(_part(held[parent], branch, nth))
     return levels, sizes
@@ -89,15 +89,24 @@ def _item_ids(items: Any) -> Array:
     array = np.asarray(items)
     if array.ndim != 1 or not len(array):
         raise TreeError(f"build_tree takes a list or a flat array of at least one item, not {items!r:.80}")
-    if array.dtype.kind in "UST" or all(isinstance(item, str) for item in array):
-        texts = utf8(array)
-        if len(blank := np.flatnonzero(texts == b"")):
-            raise TreeError(f"item {blank[0]}, counting from 0, has an empty id")
-        return texts
+    if array.dtype.kind in "UST" or (array.dtype.hasobject and any(isinstance(item, str) for item in array)):
+        return _text_ids(items)
     numbers = integers(items, "item ids that are not strings")
     if ((numbers < 0) != (array < 0)).any() or numbers.min() == -(2**63):
         raise TreeError("item ids of more than 63 bits must be given as strings")
     return numbers
+
+
+def _text_ids(items: Any) -> Array:
+    texts = utf8(items, "item ids")
+    if len(blank := np.flatnonzero(texts == b"")):
+        raise TreeError(f"item {blank[0]}, counting from 0, has an empty id")
+    for n, item in enumerate(np.asarray(items, object)):  # numpy would turn a NaN among strings into "nan"
+        if not isinstance(item, str | bytes):
+            raise TreeError(f"item {n}, counting from 0, is {item!r}, which is no string, unlike other items")
+        if isinstance(item, bytes):
+            item.decode()  # refuses what item_ids could not give back
+    return texts
 
 
 def _per_item(values: Any, what: str, items: Array, dtype: Any = None, ndim: int = 1) -> Array:
@@ -117,7 +126,15 @@ def _sortable(categories: Array) -> Array:
     missing = np.ma.getmaskarray(categories)
     categories = np.ma.getdata(categories)
     if categories.dtype.hasobject:
-        missing = missing | np.array([value is None or value != value for value in categories.tolist()])
+        missing = missing | np.array(list(map(_is_missing, categories.tolist())))
     ranks = np.full(len(categories), len(categories))
-    ranks[~missing] = np.unique(categories[~missing], return_inverse=True)[1]
+    try:
+        ranks[~missing] = np.unique(categories[~missing], return_inverse=True)[1]
+    except TypeError as error:
+        raise TreeError(f"categories must be all numbers or all strings: {error}") from None
     return ranks
+
+
+def _is_missing(value: Any) -> bool:
+    """None, NaN, or pandas' NA, whose comparisons give no truth value."""
+    return value is None or not isinstance(same := value == value, bool | np.bool_) or not same

@@ -8,18 +8,16 @@ import gzip
 import os
 import uuid
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from .encode import BRANCH, CHECKSUM, HEIGHT, TEXT_ITEMS, encode
 from .errors import TreeError, TreeNotFound
 from .layout import Layout
 from .lookup import Array
 
-_HEIGHT, _BRANCH, _TEXT_ITEMS, _CHECKSUM = 1, 2, 14, 15
 _UNSET = -1
-_NODES_AT_ONCE = 1 << 15
 
 
 def read_tree(path: Path) -> Layout:
@@ -27,7 +25,7 @@ def read_tree(path: Path) -> Layout:
         if path.suffix == ".gz":
             return _decode(np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8))
         return _decode(np.fromfile(path, np.uint8))
-    except (FileNotFoundError, IsADirectoryError):
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         raise TreeNotFound(f"there is no tree file {path}") from None
     except (TreeError, gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise TreeError(f"{path} is damaged or is no tree file: {error}") from None
@@ -35,15 +33,14 @@ def read_tree(path: Path) -> Layout:
 
 def write_tree(tree: Layout, path: Path) -> None:
     """Replaces the file in one step."""
-    data = b"".join(_encode(tree))
-    data += zlib.crc32(data).to_bytes(4, "little")
-    staged = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    data, target = encode(tree), path.resolve()
+    staged = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
     try:
         with staged.open("wb") as file:
             file.write(gzip.compress(data, 6, mtime=0) if path.suffix == ".gz" else data)
             file.flush()
             os.fsync(file.fileno())
-        staged.replace(path)
+        staged.replace(target)
     except OSError as error:
         raise type(error)(error.errno, error.strerror, str(path)) from None
     finally:
@@ -71,9 +68,9 @@ def _decode(data: Array) -> Layout:
         raise TreeError(f"the record at byte {place} {faults[status]}")
     if not count:
         raise TreeError("it holds no nodes")
-    if meta[_CHECKSUM] not in (_UNSET, zlib.crc32(data[:-4].data)):
+    if meta[CHECKSUM] not in (_UNSET, zlib.crc32(data[:-4].data)):
         raise TreeError("its checksum does not match")
-    height, branch = int(meta[_HEIGHT]), int(meta[_BRANCH])
+    height, branch = int(meta[HEIGHT]), int(meta[BRANCH])
     if _UNSET in (height, branch):
         raise TreeError("its metadata, with the height and the branching factor, is missing")
     if branch < 2:
@@ -86,7 +83,7 @@ def _decode(data: Array) -> Layout:
     items = None
     if lengths.any():
         items = np.empty(len(starts), np.int64)
-        if meta[_TEXT_ITEMS] == 1 or not decode.read_numbers(data, starts, lengths, items):
+        if meta[TEXT_ITEMS] == 1 or not decode.read_numbers(data, starts, lengths, items):
             items = _texts(data, starts, lengths)
     tree = Layout(branch, codes[order], ids[order], bits[order].view(np.float32), items)
     if tree.height != height:
@@ -101,66 +98,3 @@ def _texts(data: Array, starts: Array, lengths: Array) -> Array:
     for column in range(letters.shape[1]):
         letters[:, column] = np.where(column < lengths, data.take(starts + column, mode="clip"), 0)
     return letters.view(f"S{letters.shape[1]}").ravel()
-
-
-# Many records are encoded at once, as a matrix with a row of byte values for each. Gaps in it hold _GAP.
-_GAP = -1
-
-
-def _encode(tree: Layout) -> Iterator[bytes]:
-    """All of the file but the checksum's four bytes."""
-    for start, end in ((0, tree.first_leaf), (tree.first_leaf, len(tree.codes))):
-        is_leaf = start == tree.first_leaf
-        for first in range(start, end, _NODES_AT_ONCE):
-            rows = np.arange(first, min(first + _NODES_AT_ONCE, end))
-            probabilities = _fixed(tree.probabilities[rows].astype("<f4"))
-            node = _join(b"\x08", _varint(tree.ids[rows]), bytes([0x10, is_leaf, 0x1D]), probabilities)
-            if is_leaf and tree.has_items:
-                node = _join(node, b"\x22", _sized(_text(tree.items[rows - start])))
-            yield _records(_text(tree.codes[rows]), node)
-    height, branch, text = (_varint(np.array([n])) for n in (tree.height, tree.branch, _has_text(tree)))
-    meta = _join(b"\x08", height, b"\x10", branch, bytes([_TEXT_ITEMS << 3]), text)
-    yield _records(_text(np.array([b".tree_meta"])), _join(meta, bytes([_CHECKSUM << 3 | 5, 0, 0, 0, 0])))[
-        :-4
-    ]
-
-
-def _has_text(tree: Layout) -> int:
-    return int(tree.items.dtype.kind == "S")
-
-
-def _records(keys: Array, values: Array) -> bytes:
-    pairs = _join(b"\x0a", _sized(keys), b"\x12", _sized(values))
-    records = _join(_fixed(_sizes(pairs).astype("<i4")), pairs)
-    return bytes(records[records != _GAP].astype(np.uint8))
-
-
-def _join(*parts: bytes | Array) -> Array:
-    count = next(len(part) for part in parts if not isinstance(part, bytes))
-    matrices = [np.tile(np.frombuffer(p, np.uint8), (count, 1)) if isinstance(p, bytes) else p for p in parts]
-    return np.concatenate(matrices, axis=1, dtype=np.int16)
-
-
-def _sizes(matrix: Array) -> Array:
-    return np.asarray(np.count_nonzero(matrix != _GAP, axis=1))
-
-
-def _sized(matrix: Array) -> Array:
-    return _join(_varint(_sizes(matrix)), matrix)
-
-
-def _fixed(values: Array) -> Array:
-    return values.view(np.uint8).reshape(len(values), -1).astype(np.int16)
-
-
-def _text(values: Array) -> Array:
-    texts = values.astype("S")
-    lengths = np.char.str_len(texts)
-    letters = _fixed(texts)[:, : lengths.max()]
-    return np.where(np.arange(letters.shape[1]) < lengths[:, None], letters, _GAP)
-
-
-def _varint(values: Array) -> Array:
-    shifts = np.arange(0, max(1, int(values.max()).bit_length()), 7)
-    rest = values[:, None] >> shifts
-    return np.where((rest > 0) | (shifts == 0), rest & 0x7F | (rest > 0x7F) << 7, _GAP).astype(np.int16)

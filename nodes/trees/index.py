@@ -15,7 +15,7 @@ from headrace.engine import share
 from .errors import TreeError
 from .files import read_tree, write_tree
 from .layout import Layout
-from .lookup import ABSENT, Array, integers
+from .lookup import ABSENT, Array, integers, ranges
 from .sampler import MOST_NEGATIVES, Sampler, key_from
 
 
@@ -120,14 +120,12 @@ class TreeIndex:
         tree = self.layout
         tree.level(level)
         rows = tree.code_rows(codes).ravel()
-        steps = level - tree.level_of(rows)
+        steps = int(level) - tree.level_of(rows)
         bounds = np.stack([rows, rows + (steps > 0)])
         for step in range(steps.max(initial=0)):
             bounds = np.where(step < steps, tree.first_child(bounds), bounds)
         counts = bounds[1] - bounds[0]
-        offsets = np.concatenate([[0], counts.cumsum()])
-        found = np.arange(offsets[-1]) + np.repeat(bounds[0] - offsets[:-1], counts)
-        return Descendants(tree.codes[found], offsets)
+        return Descendants(tree.codes[ranges(bounds[0], counts)], np.concatenate([[0], counts.cumsum()]))
 
     def _paths(self, leaf_ids: npt.ArrayLike, start_level: int) -> Array:
         tree = self.layout
@@ -165,7 +163,7 @@ class TreeIndex:
         tree = self.layout
         code = int(tree.codes[tree.leaf_rows(integers(id, "ids", signed=False))])
         tree.level(min(start_level, 0))
-        return [*self.get_travel_path(code, 0), 0][: max(0, tree.height - start_level)]
+        return [*self.get_travel_path(code, 0), 0][: max(0, tree.height - operator.index(start_level))]
 
     def get_ancestor_codes(self, ids: Sequence[int] | Array, level: int) -> list[int]:
         """An id that is no leaf's gives the largest code plus 1. A level outside the tree means the leaves'."""

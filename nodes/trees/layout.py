@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .errors import TreeError
-from .lookup import ABSENT, Array, Lookup, integers
+from .lookup import ABSENT, Array, Lookup, integers, utf8
 
 
 class Layout:
@@ -76,9 +76,15 @@ class Layout:
     def item_rows(self, items: Any) -> Array:
         if self._items.repeated:
             raise TreeError(f"several leaves have the item name {self._items.repeated[0]!r}")
-        keys = integers(items, "this tree's item ids") if self.items.dtype.kind == "i" else utf8(items)
-        places = self._items.find(keys)
-        if len(unknown := np.asarray(items)[places == ABSENT].tolist()):
+        given = np.asarray(items)
+        if self.items.dtype.kind == "i":
+            keys = integers(items, "item ids of this tree")
+            places = self._items.find(keys)
+            if given.size:
+                places[(keys < 0) != (given < 0)] = ABSENT  # 2**64 - 1 has wrapped round, but is not -1
+        else:
+            places = self._items.find(utf8(items, "item ids"))
+        if len(unknown := given[places == ABSENT].tolist()):
             raise TreeError(f"the tree has no item {unknown[0]!r}")
         return places + self.first_leaf
 
@@ -102,12 +108,8 @@ class Layout:
         total = self.branch & 0xFFFFFFFF
         for array in (self.codes, self.ids, self.probabilities):
             total = zlib.crc32(array.data, total)
-        return total
-
-
-def utf8(texts: Any) -> Array:
-    array = np.asarray(texts)
-    return array if array.dtype.kind == "S" else np.char.encode(array.astype(str), "utf-8").astype("S")
+        items = self.items.data if self.items.dtype.kind == "i" else b"\0".join(self.items.tolist())
+        return zlib.crc32(items, total)
 
 
 def _parent_rows(codes: Array, branch: int) -> Array:

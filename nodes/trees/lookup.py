@@ -1,4 +1,4 @@
-"""Whole numbers as arrays, and finding many of them at once."""
+"""Ids as arrays, and finding many of them at once."""
 
 import operator
 from typing import Any, TypeAlias
@@ -15,8 +15,8 @@ _TABLE_SLACK = 4
 def integers(values: Any, what: str, signed: bool = True) -> Array:
     """`values` as int64. Numbers from 2**63 on wrap round, so they match no id and no code."""
     array = np.asarray(values)
-    if array is not values and np.ma.is_masked(values):
-        raise TypeError(f"{what} must be whole numbers, but some are missing")
+    if array is not values:
+        _refuse_masked(values, what)
     if array.size and array.dtype.kind not in "iu":
         # numpy reads a list that mixes small numbers with ones past 2**63 as floats
         try:
@@ -27,6 +27,24 @@ def integers(values: Any, what: str, signed: bool = True) -> Array:
     if not signed and array.size and array.min() < 0:
         raise TypeError(f"{what} cannot be negative, but one is {array.min()}")
     return array.astype(np.int64, copy=False)
+
+
+def utf8(texts: Any, what: str) -> Array:
+    _refuse_masked(texts, what)
+    array = np.asarray(texts)
+    if array.dtype.kind == "T":
+        array = array.astype(object)
+    return array if array.dtype.kind == "S" else np.char.encode(array.astype(str), "utf-8").astype("S")
+
+
+def ranges(firsts: Array | int, counts: Array) -> Array:
+    """For each count, that many numbers from its first on, all in one array."""
+    return np.asarray(np.arange(counts.sum()) + np.repeat(firsts - (counts.cumsum() - counts), counts))
+
+
+def _refuse_masked(values: Any, what: str) -> None:
+    if np.ma.isMaskedArray(values) and np.ma.is_masked(values):
+        raise TypeError(f"some of the {what} are missing")
 
 
 class Lookup:

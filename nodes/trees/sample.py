@@ -1,10 +1,9 @@
 """`TreeSample`: layer-wise sampling as a node."""
 
-import copy
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from numbers import Integral, Number
+from numbers import Integral
 from typing import Any, Unpack
 
 import numpy as np
@@ -15,10 +14,10 @@ from ..columns import Columns
 from .errors import TreeError
 from .index import TreeIndex
 from .lookup import ABSENT, Array, integers
+from .records import as_columns, copies, holds_integers, is_batch, like
 from .sampler import MOST_NEGATIVES, Sampler, key_from
 
 _OUTPUT_BYTES = 1 << 20
-_IMMUTABLE = (int, float, str, bytes, type(None), Number)
 
 
 class TreeSample(Node[Any, Any]):
@@ -86,8 +85,11 @@ class TreeSample(Node[Any, Any]):
             raise TypeError(f"TreeSample takes dicts, tuples, lists or Columns, not {type(item).__name__}")
         slots: dict[Any, Any] = dict(item) if isinstance(item, Mapping) else dict(enumerate(item))
         target = _named(self._id_slot, slots)
-        if isinstance(item, Columns) or (isinstance(item, Mapping) and _is_batch(slots, target)):
-            return self._sample_rows(Columns(slots), target)
+        if isinstance(item, Columns) or is_batch(slots, target):
+            parts = self._sample_rows(as_columns(slots), target)
+            if isinstance(item, Mapping):
+                return parts
+            return (part if isinstance(part, Reject) else tuple(part.values()) for part in parts)
         samples = self._sample_record(slots, target)
         rows = zip(*samples.values(), strict=True)
         if isinstance(item, Mapping):
@@ -105,7 +107,7 @@ class TreeSample(Node[Any, Any]):
         drawn = self._samples(row, leaves, target, label, 0)
         count = drawn.num_rows
         return {
-            slot: _like(record.get(slot), drawn[slot]) if slot in drawn else _copies(record[slot], count)
+            slot: like(record.get(slot), drawn[slot]) if slot in drawn else copies(record[slot], count)
             for slot in {**record, label: None}
         }
 
@@ -129,19 +131,29 @@ class TreeSample(Node[Any, Any]):
         label = self._label_slot if isinstance(self._label_slot, str) else _named(self._label_slot, slots)
         if label == target:
             raise TreeError(f"the slot {target!r} cannot hold both the target and the label")
+        if label in slots and np.asarray(slots[label]).dtype.kind not in "biuf":
+            raise TreeError(
+                f"the slot {label!r} must hold numbers; label_slot can name another for the label"
+            )
         if self._history_slots is not None:
             histories = [_named(slot, slots) for slot in self._history_slots]
         else:
-            histories = [s for s in slots if self._with_hierarchy and np.asarray(slots[s]).dtype.kind in "iu"]
+            histories = [s for s in slots if self._with_hierarchy and holds_integers(slots[s])]
         return label, [slot for slot in histories if slot not in (target, label)]
 
     def _find_leaves(
         self, rows: Columns, target: Any, histories: list[Any]
     ) -> tuple[dict[Any, Array], dict[int, TreeError]]:
-        """The rows in the tree of the ids in those slots, and an error for each input row with an unknown id."""
-        leaves, faults = {}, {}
+        """The rows in the tree of the ids in those slots, and an error for each input row with a bad id."""
+        leaves: dict[Any, Array] = {}
+        faults: dict[int, TreeError] = {}
         for slot in (*histories, target):
-            ids = _matrix(integers(rows[slot], f"the ids in the slot {slot!r}"))
+            column = rows[slot]
+            if isinstance(column, np.ma.MaskedArray):
+                missing = np.flatnonzero(_matrix(np.ma.getmaskarray(column)).any(axis=1)).tolist()
+                faults |= {row: TreeError(f"an id is missing in the slot {slot!r}") for row in missing}
+                column = column.filled(0)
+            ids = _matrix(integers(column, f"the ids in the slot {slot!r}"))
             if slot == target and not (ids := ids[:, :1]).shape[1]:
                 raise TreeError(f"the slot {slot!r} holds no target")
             leaves[slot] = self._tree.find_leaves(ids)
@@ -151,7 +163,7 @@ class TreeSample(Node[Any, Any]):
                     unknown &= ids != 0
                     where += "" if self._history_slots else " (history_slots names the slots to lift)"
                 for row in np.flatnonzero(unknown.any(axis=1)).tolist():
-                    faults[row] = self._tree.no_leaf(ids[row, unknown[row].argmax()], where)
+                    faults.setdefault(row, self._tree.no_leaf(ids[row, unknown[row].argmax()], where))
         return leaves, faults
 
     def _samples(
@@ -196,33 +208,5 @@ def _named(slot: str | int, slots: Mapping[Any, Any]) -> Any:
     raise TreeError(f"TreeSample needs the slot {slot!r}, but the item has only {list(slots)}")
 
 
-def _is_batch(slots: Mapping[Any, Any], target: Any) -> bool:
-    """Whether a dict is shaped as `Batch(collate=True)` makes them."""
-    if not isinstance(targets := slots[target], np.ndarray) or not targets.ndim:
-        return False
-    return all(
-        (isinstance(value, list) or getattr(value, "ndim", 0)) and len(value) == len(targets)
-        for value in slots.values()
-    )
-
-
 def _matrix(column: Array) -> Array:
     return column.reshape(len(column), math.prod(column.shape[1:]))
-
-
-def _like(original: Any, column: Array) -> list[Any]:
-    """The rows of a column, in the kind of container that the record used."""
-    if isinstance(original, np.ndarray) and original.ndim:
-        return list(column)
-    return list(map(tuple, column.tolist())) if isinstance(original, tuple) else list(column.tolist())
-
-
-def _copies(value: Any, count: int) -> list[Any]:
-    flat = type(value) in (list, tuple) and all(isinstance(part, _IMMUTABLE) for part in value)
-    if isinstance(value, _IMMUTABLE) or (flat and type(value) is tuple):
-        return [value] * count
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return [value.copy() for _ in range(count)]
-    if flat:
-        return list(map(list.copy, itertools.repeat(value, count)))
-    return [copy.deepcopy(value) for _ in range(count)]

@@ -1,5 +1,6 @@
 """`ReadSlots`: Paddle's slot text. A line holds, for each slot, a count and then that many values."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Unpack
@@ -15,6 +16,7 @@ from ..readers.text import BadRow, BadValue, TextOptions, TextReader, lines_of
 from .piping import piped
 
 _MOST_PADDING = 1 << 16
+_WORD = re.compile(r"\S+", re.ASCII)
 _DTYPES: dict[type, type] = {int: np.int64, float: np.float64, str: object}
 
 
@@ -41,6 +43,8 @@ class ReadSlots(TextReader):
         pad_short: bool = False,
         **options: Unpack[TextOptions],
     ) -> None:
+        if isinstance(slots, set | frozenset):
+            raise GraphError("ReadSlots needs the slots in the order of the line, which a set does not keep")
         names = [slots] if isinstance(slots, str) else list(slots)
         if not names or len(set(names)) < len(names):
             raise GraphError(f"ReadSlots needs at least one slot, and each name once, not {names}")
@@ -70,7 +74,8 @@ class ReadSlots(TextReader):
         return self.outputs([self.parse_line(line, None) for line in lines_of(block)], None)
 
     def parse_line(self, line: str, header: Any) -> dict[str, list[Any]]:
-        words, end, record = line.split(), 0, {}
+        words = line.split() if line.isascii() else _WORD.findall(line)
+        end, record, has_underscore = 0, {}, "_" in line
         for name, slot in self._slots.items():
             if end >= len(words):
                 raise BadRow(f"the line ends before the slot {name!r}")
@@ -79,6 +84,8 @@ class ReadSlots(TextReader):
                 raise BadValue(f"the slot {name!r} must begin with a count above 0, not {words[end]!r:.40}")
             start, end = end + 1, end + 1 + count
             try:
+                if has_underscore and slot.kind is not str:
+                    _refuse_underscores(words[start:end])
                 values = list(map(slot.kind, words[start:end]))
                 if slot.kind is int and values and max(map(abs, values)) >> 63:
                     values = list(map(_wrapped, values))
@@ -104,6 +111,13 @@ class ReadSlots(TextReader):
             columns[name] = matrix = np.full((len(rows), lengths.max()), slot.kind(), _DTYPES[slot.kind])
             matrix[np.arange(lengths.max()) < lengths[:, None]] = [value for each in lists for value in each]
         return Columns(columns)
+
+
+def _refuse_underscores(words: list[str]) -> None:
+    """Python would read 12_34 as 1234."""
+    for word in words:
+        if "_" in word:
+            raise ValueError(f"{word!r:.40} is no number")
 
 
 def _wrapped(value: int) -> int:

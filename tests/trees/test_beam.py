@@ -64,3 +64,10 @@ def test_bad_scores_and_batches():
         BeamSearch(tree, lambda users, ids: ids * np.nan, 3)([1])
     with pytest.raises(TypeError, match="put Batch before it"):
         BeamSearch(tree, scrambled, 3)({"user": 1})
+
+
+def test_collated_tuples_are_columns_and_not_users():
+    search = BeamSearch(fixture("mini_tree"), lambda batch, ids: scrambled(batch[0], ids), 2)
+    (found,) = collect(Source([(1, "a"), (2, "b"), (3, "c")]) | Batch(3, collate=True) | search, inline=True)
+    assert found["users"].tolist() == [(1, "a"), (2, "b"), (3, "c")]
+    assert found["scores"].tolist() == scrambled([1, 2, 3], found["leaf_ids"]).tolist()

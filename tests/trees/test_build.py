@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.nodes import build_tree
+from headrace.nodes import TreeIndex, build_tree
 
 
 def halve(items, code=0):
@@ -80,8 +80,41 @@ def test_a_repeated_items_first_entry_counts_and_categories_may_be_missing():
         ([1.5, 2], {"categories": [1, 1]}, "whole numbers"),
         ([1, 2**63], {"categories": [1, 1]}, "as strings"),
         (["a", ""], {"categories": [1, 1]}, "empty id"),
+        (["a", np.nan], {"categories": [1, 1]}, "item 1.*nan"),
+        ([1, "1"], {"categories": [1, 1]}, "item 0.*no string"),
+        (np.ma.array(["a", "b"], mask=[False, True]), {"categories": [1, 1]}, "missing"),
+        ([b"\xff", b"\xfe"], {"categories": [1, 1]}, "utf-8"),
+        ([1, 2, 3], {"categories": [1, "a", None]}, "categories must be"),
     ],
 )
 def test_bad_input(items, more, words):
     with pytest.raises((ValueError, TypeError), match=words):
         build_tree(items, **more)
+
+
+@pytest.mark.skipif(not hasattr(np.dtypes, "StringDType"), reason="needs numpy 2")
+def test_string_columns_of_numpy_and_pandas():
+    pandas = pytest.importorskip("pandas")
+    items = np.array(["a", "é", "c"], np.dtypes.StringDType())
+    tree = build_tree(items, pandas.Series(["x", None, "x"], dtype="string"))
+    assert tree.item_ids().tolist() == ["é", "c", "a"]
+    assert tree.item_ids(tree.leaf_ids(items)).tolist() == items.tolist()
+
+
+def test_an_item_is_not_taken_for_another():
+    with pytest.raises(ValueError, match=f"no item {2**64 - 1}"):
+        build_tree([-1, 2], [1, 1]).leaf_ids([2**64 - 1])
+    with pytest.raises(TypeError, match="missing"):
+        build_tree(["a", "b"], [1, 1]).leaf_ids(np.ma.array(["a"], mask=[True]))
+
+
+def test_unsigned_levels():
+    tree = build_tree([1, 2], [1, 1])
+    assert tree.children_codes([0], np.uint64(1)).codes.tolist() == [1, 2]
+    assert tree.get_travel_codes(1, np.uint8(9)) == []
+
+
+def test_saving_through_a_link_replaces_its_target(tmp_path):
+    (tmp_path / "link.pb").symlink_to("tree.pb")
+    build_tree([1, 2], [1, 1]).save(tmp_path / "link.pb")
+    assert TreeIndex("tree", tmp_path / "tree.pb").item_ids().tolist() == [2, 1]

@@ -64,3 +64,10 @@ def test_build_by_embeddings(tree):
 def test_errors_are_plain_messages(tree, words, message):
     result = tree(words)
     assert result.exit_code and message in result.output
+
+
+@pytest.mark.parametrize(("largest", "kind"), [(2**63 - 1, int), (2**63, str)])
+def test_ids_are_numbers_as_long_as_they_fit(tree, tmp_path, largest, kind):
+    (tmp_path / "hashed.csv").write_text(f"item_id,category_id\n5,1\n{largest},1\n")
+    assert tree("build hashed.csv tree.pb").exit_code == 0
+    assert TreeIndex("tree", "tree.pb").item_ids().tolist() == [kind(largest), kind(5)]

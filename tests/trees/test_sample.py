@@ -72,6 +72,7 @@ def test_skipping_drops_only_the_rows_with_unknown_ids():
         ({"target": []}, {}, "holds no target"),
         ({"target": 15.5}, {}, "whole numbers"),
         (Columns(target=np.ma.array([15], mask=[True])), {}, "missing"),
+        ({"target": 15, "label": "yes"}, {}, "slot 'label' must hold numbers"),
         ({"target": 15}, {"layer_counts": [-1]}, "at least 0"),
         ({"target": 15}, {"layer_counts": 10**9}, "65535"),
         ({"target": 15}, {"start_layer": 5}, "from 1 to 4"),
@@ -160,3 +161,45 @@ def test_workers_hold_no_copy_of_the_tree():
 
     assert set(Source(range(50)) | Map(mapping_of_the_ids, workers=2)) == {mapping_of_the_ids(0)}
     assert mapping_of_the_ids(0)[0] == "s"
+
+
+@pytest.mark.parametrize("wrap", [list, np.array])
+def test_every_row_of_a_collated_batch_of_lists_is_sampled(wrap):
+    flow = Source([{"user": wrap([n]), "target": wrap([n, 99])} for n in (15, 16)]) | Batch(2, collate=True)
+    samples = collect(flow | TreeSample(MINI, 0, 4), inline=True)
+    assert samples == [{"user": [[15], [16]], "target": [[15, 99], [16, 99]], "label": [1, 1]}]
+
+
+def test_collated_tuples_stay_tuples():
+    flow = Source([("a", 15), ("b", 17)]) | Batch(2, collate=True) | TreeSample(MINI, 0, 3, id_slot=1)
+    (samples,) = collect(flow, inline=True)
+    assert type(samples) is tuple
+    assert [column.tolist() for column in samples] == [["a", "a", "b", "b"], [15, 7, 17, 8], [1, 1, 1, 1]]
+
+
+@pytest.mark.parametrize("others", [([1], [1, 2]), ({"age": 1}, {"age": 2})])
+def test_a_batch_that_makes_no_columns_is_refused(others):
+    flow = Source([{"other": other, "target": 15} for other in others]) | Batch(2, collate=True)
+    with pytest.raises(ValueError, match=r"slot 'other'.*before Batch"):
+        collect(flow | TreeSample(MINI, 1), inline=True)
+
+
+def test_skipping_drops_only_the_rows_with_missing_ids():
+    batch = Columns(target=np.ma.array([15, 16, 17], mask=[False, True, False]))
+    assert rows(batch, MINI, 0, 4, on_error="skip")["target"].tolist() == [15, 17]
+
+
+def test_histories_held_as_objects_are_never_passed_over():
+    batch = Columns(history=np.array([17], object), name=np.array(["x"], object), target=[15])
+    assert rows(batch, MINI, 0, 3, True)["history"].tolist() == [17, 8]
+    with pytest.raises(TypeError, match="slot 'history'"):
+        rows(Columns(history=np.array([[], [17, 16]], object), target=[15, 15]), MINI, 0, 3, True)
+
+
+def test_a_resume_can_tell_trees_that_differ_only_in_their_items(tmp_path):
+    one, other = (build_tree(np.array([b"a", b"b", b"c"], "S9"), kinds) for kinds in ([1, 2, 3], [3, 2, 1]))
+    one.save(tmp_path / "tree.pb")
+    loaded = load((tmp_path / "tree.pb").read_bytes())
+    assert (
+        TreeSample(loaded, 1).settings() == TreeSample(one, 1).settings() != TreeSample(other, 1).settings()
+    )

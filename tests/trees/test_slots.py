@@ -49,6 +49,7 @@ def test_a_batch_is_padded(path):
         ("1 1 99999999999 15", True, "slot 'b' announces"),
         ("1 1", True, "ends before the slot 'b'"),
         ("0 1 1", True, "slot 'a' must begin with a count"),
+        ("1 1 1 12_34", False, "slot 'b' holds a bad value"),
         ("1 1 1 1.5", False, "slot 'b' holds a bad value"),
         (f"1 {2**64} 1 1", False, "slot 'a'.*64 bits"),
     ],
@@ -76,3 +77,13 @@ def test_a_command_is_ended_when_nobody_reads_on(path):
     path.write_text("1 1\n" * 500_000)
     flow = ReadSlots(path, ["a"], "yes '1 5'; sleep 600") | Take(2)
     assert collect(flow, inline=True) == [{"a": [5]}] * 2
+
+
+def test_only_blanks_separate_words(path):
+    line = "1 a_\N{NO-BREAK SPACE}1 1 5\n"
+    assert read(path, line, {"id": str, "n": int}) == [{"id": ["a_\N{NO-BREAK SPACE}1"], "n": [5]}]
+
+
+def test_slots_need_an_order(path):
+    with pytest.raises(ValueError, match="in the order"):
+        read(path, "1 1 1 2\n", {"a", "b"})
