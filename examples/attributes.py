@@ -59,4 +59,5 @@ def flow(token, store, out, day=1, workers=2):
 
 if __name__ == "__main__":
     with register_provider(purchases) as provider:
-        print(Carrier(flow(provider.token, *sys.argv[1:3], *map(int, sys.argv[3:]))).run())
+        report = Carrier(flow(provider.token, *sys.argv[1:3], *map(int, sys.argv[3:]))).run()
+    print(f"wrote {report.nodes['WriteJsonl'].items_in:,} samples")

@@ -1,8 +1,11 @@
 """Node kinds that write and read an attribute store."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeVar, Unpack
 
@@ -24,6 +27,8 @@ __all__ = ["Add", "LookupAttributes", "ReadAttributes", "Remove", "Replace", "Se
 
 T = TypeVar("T")
 Folder = str | os.PathLike[str]
+
+_SCALARS = frozenset({bool, float, int, str, type(None)})
 
 
 class SetAttributes(Transform[T, T]):
@@ -133,10 +138,11 @@ class LookupAttributes(Transform[Any, Any]):
 
     def open(self, ctx: Context) -> None:
         self._table = self._pin.table(ctx.job)
+        self._host_of = itemgetter(self._by) if isinstance(self._by, str) else build(self._by)
 
     def apply(self, item: Any) -> Any:
-        host = item[self._by] if isinstance(self._by, str) else self._by(item)
-        if type(item) is not dict and not isinstance(item, Mapping):
+        host = self._host_of(item)
+        if not _is_mapping(type(item)):
             return item, self._values(host)
         if self._into in item:
             raise ValueError(f"the item already has a field {self._into!r}; name another with into=")
@@ -145,9 +151,19 @@ class LookupAttributes(Transform[Any, Any]):
             return Columns({**item, self._into: rows})
         return {**item, self._into: self._values(host)}
 
+    def process_frame(self, items: Sequence[Any]) -> Iterable[Any]:
+        joined = map(self.apply, items)
+        fields = chain.from_iterable(map(dict.values, items)) if set(map(type, items)) == {dict} else items
+        return (Many(list(joined)),) if _SCALARS.issuperset(map(type, fields)) else joined
+
     def _values(self, host: object) -> Row:
         row = self._table.row(check_host(host))
         return {} if row is None else row.copy()
+
+
+@functools.cache
+def _is_mapping(kind: type) -> bool:
+    return issubclass(kind, Mapping)
 
 
 class ReadAttributes(SourceNode[dict[str, Any]]):

@@ -93,7 +93,7 @@ def _key(text: str, prefix: str) -> str:
 def check_host(host: object) -> str:
     """A host's name without surrounding space. A whole number stands for its digits."""
     if isinstance(host, str) and (name := host.strip()):
-        return _check_text(name, "a host's name")
+        return name if name.isascii() and len(name) <= MAX_TEXT else _check_text(name, "a host's name")
     if type(host) is int or (isinstance(host, numbers.Integral) and not isinstance(host, bool)):
         return str(int(host))
     raise invalid(f"a host must be non-empty text or a whole number, not {reprlib.repr(host)}")

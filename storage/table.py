@@ -65,7 +65,8 @@ class Table:
 
     def row(self, host: str) -> Row | None:
         """The table's own, so copy it before handing it out."""
-        return self._page(crc32(host.encode()) % PAGES).get(host)
+        page = self._pages[index := crc32(host.encode()) % PAGES]
+        return (page if type(page) is dict else self._page(index)).get(host)
 
     def rows(self) -> Iterator[tuple[str, Row]]:
         return itertools.chain.from_iterable(self._page(index).items() for index in range(PAGES))

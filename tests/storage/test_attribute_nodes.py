@@ -121,6 +121,16 @@ def test_lookups_join_on_to_each_kind_of_item(tmp_path):
         joined({"id": 7}, "id", into="id")
 
 
+def test_an_item_without_a_host_is_the_one_that_fails(tmp_path):
+    add(tmp_path, {7: {"n": 1}})
+    flow = Source([{"id": None if n == 500 else 7} for n in range(1000)]) | LookupAttributes(tmp_path, "id")
+    rows = []
+    with pytest.raises(StatusError, match="on item 500"), Carrier(flow, inline=True) as carrier:
+        rows += carrier
+    assert rows == [{"id": 7, "attributes": {"n": 1}}] * 500
+    assert len({id(row["attributes"]) for row in rows}) == 500
+
+
 def test_a_mistyped_directory_is_no_empty_store(tmp_path):
     for flow in ReadAttributes(tmp_path / "typo"), Source([1]) | LookupAttributes(tmp_path / "typo", str):
         with pytest.raises(StatusError) as caught:
