@@ -1,7 +1,6 @@
 """Node kinds that write and read an attribute store."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
@@ -142,7 +141,7 @@ class LookupAttributes(Transform[Any, Any]):
 
     def apply(self, item: Any) -> Any:
         host = self._host_of(item)
-        if not _is_mapping(type(item)):
+        if type(item) is not dict and not isinstance(item, Mapping):
             return item, self._values(host)
         if self._into in item:
             raise ValueError(f"the item already has a field {self._into!r}; name another with into=")
@@ -159,11 +158,6 @@ class LookupAttributes(Transform[Any, Any]):
     def _values(self, host: object) -> Row:
         row = self._table.row(check_host(host))
         return {} if row is None else row.copy()
-
-
-@functools.cache
-def _is_mapping(kind: type) -> bool:
-    return issubclass(kind, Mapping)
 
 
 class ReadAttributes(SourceNode[dict[str, Any]]):
