@@ -8,9 +8,11 @@ import numpy.typing as npt
 
 from ..extras import require
 from .fields import Field, to_array
+from .transit import Coded, Column, plain
 
 pa = require("pyarrow", "arrow")
 _csv = require("pyarrow.csv", "arrow")
+_json = require("pyarrow.json", "arrow")
 
 _EXTRA_SPELLINGS = {int: (b"0x", b"0X"), float: (b"n(", b"N(")}
 """pyarrow takes 0x1F for an int and nan(1) for a float, which Python does not."""
@@ -38,7 +40,7 @@ def _holds(data: bytes, pair: bytes) -> bool:
     return pair[1] in data and bool(((text[:-1] == pair[0]) & (text[1:] == pair[1])).any())
 
 
-def to_numpy(array: Any) -> npt.NDArray[Any]:
+def to_numpy(array: Any) -> Column:
     """Numbers with gaps are masked, lists of a fixed size add an axis, and what numpy lacks becomes objects."""
     kind, types = array.type, pa.types
     if types.is_string(kind) or types.is_large_string(kind):
@@ -55,30 +57,29 @@ def to_numpy(array: Any) -> npt.NDArray[Any]:
         if isinstance(kind, pa.FixedShapeTensorType):
             return array.to_numpy_ndarray()  # type: ignore[no-any-return]
         if types.is_fixed_size_list(kind):
-            values = to_numpy(array.flatten())
+            values = plain(to_numpy(array.flatten()))
             return values.reshape(len(array), kind.list_size, *values.shape[1:])
     return to_array(array.to_pylist(), np.dtype(object), False)
 
 
 def to_python(array: Any) -> list[Any]:
     if pa.types.is_string(array.type) or pa.types.is_large_string(array.type):
-        return _texts(array).tolist()  # type: ignore[no-any-return]
+        return plain(_texts(array)).tolist()  # type: ignore[no-any-return]
     return array.to_pylist()  # type: ignore[no-any-return]
 
 
-def _texts(array: Any) -> npt.NDArray[Any]:
+def _texts(array: Any) -> Column:
     """Where values repeat they become one object each, which is also pickled only once."""
     sample = array[:256].to_pylist()
     if len(set(sample)) > 0.95 * len(sample):
         return to_array(array.to_pylist(), np.dtype(object), False)
     coded = array.dictionary_encode(null_encoding="encode")
-    values = to_array(coded.dictionary.to_pylist(), np.dtype(object), False)
-    return values.take(numbers(coded.indices, np.dtype(np.int32), False))
+    return Coded(coded.dictionary.to_pylist(), numbers(coded.indices, np.dtype(np.int32), False))
 
 
 def parse_csv(
     data: bytes, delimiter: str, width: int, fields: Mapping[int, Field], batched: bool
-) -> list[npt.NDArray[Any]] | None:
+) -> list[Column] | None:
     """An array for each field, or None where pyarrow is not sure to agree with Python."""
     kinds = {field.kind for field in fields.values()} & _EXTRA_SPELLINGS.keys()
     safe = {kind for kind in kinds if not any(_holds(data, pair) for pair in _EXTRA_SPELLINGS[kind])}
@@ -99,9 +100,9 @@ def parse_csv(
         )
     except (ValueError, OverflowError):
         return None
-    arrays = []
+    arrays: list[Column] = []
     for (place, field), chunks in zip(fields.items(), table.columns, strict=True):
-        column = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
+        column = _whole(chunks)
         if field.kind is str and not field.optional:
             arrays.append(_texts(column))
         elif place not in native:
@@ -112,3 +113,29 @@ def parse_csv(
         else:
             arrays.append(numbers(column, field.dtype, field.optional))
     return arrays
+
+
+def parse_json(data: bytes, kinds: Mapping[str, type], others: bool) -> dict[str, Column] | None:
+    """An array for each key, or None unless all objects have these keys with values of these kinds.
+
+    If `others`, they may have more keys.
+    """
+    types = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string()}
+    try:
+        table = _json.read_json(
+            pa.BufferReader(data),
+            _json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+            _json.ParseOptions(
+                explicit_schema=pa.schema({name: types[kind] for name, kind in kinds.items()}),
+                unexpected_field_behavior="ignore" if others else "error",
+            ),
+        )
+    except (ValueError, OverflowError):
+        return None
+    if any(column.null_count for column in table.columns):
+        return None
+    return {name: to_numpy(_whole(column)) for name, column in zip(kinds, table.columns, strict=True)}
+
+
+def _whole(chunks: Any) -> Any:
+    return chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()

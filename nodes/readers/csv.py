@@ -6,8 +6,6 @@ text that has no quotes, and pyarrow, if it is installed and the work is worth l
 
 import codecs
 import dataclasses
-import functools
-import importlib.util
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Unpack
 
@@ -18,13 +16,13 @@ from headrace.engine import Code, GraphError, Many, StatusError, check_count
 from ..columns import Columns
 from .csv_cells import QUOTE, cells_of, columns_of, quoted_spans, regular_quotes
 from .csv_header import UnclearHeader, check_found, find_header, spelled_as
-from .fields import Field, Types, check_names, in_batches, to_rows
+from .fields import Field, Types, check_names, to_rows
 from .files import Paths, damaged
 from .streams import Block, Scan
 from .text import BadRow, BadValue, TextOptions, TextReader, line_ends, records_between
+from .transit import in_batches, plain
 
 _SAMPLE_BYTES = 64 << 10
-_ARROW_FROM_BYTES = 2 << 20
 
 
 class ReadCsv(TextReader):
@@ -170,7 +168,7 @@ class ReadCsv(TextReader):
         names = [field.name for field in fields.values()]
         if (arrays := self._by_arrow(block, fields)) is not None:
             if self.batch_size is None:
-                return [Many(to_rows(names, [array.tolist() for array in arrays]))]
+                return [Many(to_rows(names, [plain(array).tolist() for array in arrays]))]
         else:
             texts = columns_of(block)
             if any(name is None and any(texts[place]) for place, name in enumerate(block.header["names"])):
@@ -179,16 +177,11 @@ class ReadCsv(TextReader):
             if self.batch_size is None:
                 return [Many(to_rows(names, values))]
             arrays = [field.array(column) for field, column in zip(fields.values(), values, strict=True)]
-        return in_batches(Columns(dict(zip(names, arrays, strict=True))), self.batch_size)
-
-    @functools.cached_property
-    def _uses_arrow(self) -> bool:
-        size = sum(file.size * (4 if file.compression else 1) for file in self.files)
-        return size >= _ARROW_FROM_BYTES and importlib.util.find_spec("pyarrow") is not None
+        return in_batches(dict(zip(names, arrays, strict=True)), self.batch_size)
 
     def _by_arrow(self, block: Block, fields: dict[int, Field]) -> list[Any] | None:
         header = block.header
-        if not self._uses_arrow or header["spaced"] or None in header["names"]:
+        if not self.uses_arrow or header["spaced"] or None in header["names"]:
             return None
         from .arrow import parse_csv
 

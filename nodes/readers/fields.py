@@ -6,7 +6,7 @@ import re
 import reprlib
 import types
 import typing
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,6 @@ import numpy.typing as npt
 
 from headrace.engine import GraphError
 
-from ..columns import Columns
 from .text import BadValue
 
 Types = Mapping[str, Any]
@@ -129,9 +128,3 @@ def _row_maker(width: int) -> Callable[..., list[dict[str, Any]]]:
     keys, values = ("".join(f"{letter}{n}, " for n in range(width)) for letter in "kv")
     pairs = ", ".join(f"k{n}: v{n}" for n in range(width))
     return eval(f"lambda {keys} rows: [{{{pairs}}} for ({values}) in rows]")  # type: ignore[no-any-return]
-
-
-def in_batches(columns: Columns, size: int) -> Iterator[Columns]:
-    if columns.num_rows <= size:
-        return iter([columns])
-    return (columns.take(slice(start, start + size)) for start in range(0, columns.num_rows, size))

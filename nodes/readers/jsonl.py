@@ -1,7 +1,8 @@
 """`ReadJsonl`.
 
 orjson does the parsing. The standard library takes the lines that orjson refuses (NaN, which Python writes) or
-would round (integers beyond 64 bits).
+would round (integers beyond 64 bits). pyarrow, if it is there, makes the batches of blocks whose rows are
+flat and alike.
 """
 
 import contextlib
@@ -20,13 +21,17 @@ from .fields import Field, Types, check_names, to_array
 from .files import Paths
 from .streams import Block
 from .text import BadRow, BadValue, TextOptions, TextReader, lines_of
+from .transit import Column, in_batches, plain
 
 _DIGITS = bytes(48 if byte in b"-0123456789" else 32 for byte in range(256))
 _NONE = type(None)
+_SAMPLE_ROWS = 16
 
 
 class ReadJsonl(TextReader):
     """Each line's JSON value. `columns` picks keys, and `types` checks and converts their values."""
+
+    piece_bytes = 512 << 10
 
     def __init__(
         self,
@@ -76,6 +81,8 @@ class ReadJsonl(TextReader):
             raise field.refuse(value, f" ({error})") from None
 
     def parse_all(self, block: Block) -> Iterable[Any] | None:
+        if self.batch_size and self.uses_arrow and (columns := self._by_arrow(block, self.batch_size)):
+            return in_batches(columns, self.batch_size)
         rows = list(map(_load if _has_long_number(block.data) else orjson.loads, lines_of(block)))
         if self._needs_objects and set(map(type, rows)) != {dict}:
             return None
@@ -89,6 +96,38 @@ class ReadJsonl(TextReader):
         if self._columns is not None:
             rows = [{name: row.get(name) for name in self._columns} for row in rows]
         return self.outputs(rows, block.header)
+
+    def _by_arrow(self, block: Block, size: int) -> dict[str, Column] | None:
+        """The block's columns, if pyarrow is sure to give for each batch what `batch` would."""
+        from .arrow import parse_json
+
+        text = np.frombuffer(block.buffer, np.uint8)
+        lasts = block.ends - 1
+        for line_end in b"\n\r":
+            lasts = lasts - (text[lasts] == line_end)
+        if (text[block.starts] != ord("{")).any() or (text[lasts] != ord("}")).any():
+            return None  # pyarrow would read a value that spans lines
+        spans = zip(block.starts[:_SAMPLE_ROWS], block.ends[:_SAMPLE_ROWS], strict=True)
+        sample = [_load(block.data[start:end].decode()) for start, end in spans]
+        kinds: dict[str, type] = {}
+        for name in self._columns or {**sample[0], **self._fields}:
+            seen = {type(row.get(name)) for row in sample}
+            kinds[name] = float if seen == {int, float} else seen.pop()
+            if (field := self._fields.get(name)) and (field.kind is not kinds[name] or field.optional):
+                return None
+        if not {*kinds.values()} <= {int, float, bool, str} or not self._fields.keys() <= kinds.keys():
+            return None
+        if not block.data.isascii():
+            block.data.decode()
+        columns = parse_json(bytes(block.packed()), kinds, others=bool(self._columns))
+        if columns is None or set(map(len, columns.values())) != {len(block.ends)}:
+            return None
+        for name in (name for name, kind in kinds.items() if kind is float):
+            values = plain(columns[name])
+            has_fractions = np.logical_or.reduceat(values != np.floor(values), range(0, len(values), size))
+            if not np.abs(values).max() < 1 << 53 or not (name in self._fields or has_fractions.all()):
+                return None
+        return columns
 
     def batch(self, rows: list[Any], header: Any) -> Columns:
         columns = None

@@ -1,13 +1,13 @@
 """`ReadLines`."""
 
-import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from .streams import Block
 from .text import TextReader, lines_of
+from .transit import Unsplit
 
 
 class ReadLines(TextReader):
@@ -29,27 +29,4 @@ class ReadLines(TextReader):
         if any("\r" in text for text in texts):
             lines = lines_of(block)
             texts = ["\n".join(lines[start : start + size]) + "\n" for start in range(0, len(lines), size)]
-        return [_Unsplit(text.removesuffix("\n")) for text in texts]
-
-
-class _Unsplit(Sequence[str]):
-    """Lines that cross the edge as one string and arrive as a list, so that each is made only once.
-
-    Only a receiver's `key` function sees this class.
-    """
-
-    def __init__(self, text: str) -> None:
-        self._text = text
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return str.split, (self._text, "\n")
-
-    @functools.cached_property
-    def _lines(self) -> list[str]:
-        return self._text.split("\n")
-
-    def __len__(self) -> int:
-        return len(self._lines)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._lines[index]
+        return [Unsplit(text.removesuffix("\n")) for text in texts]

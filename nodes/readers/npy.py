@@ -12,9 +12,9 @@ from headrace.engine import Code, Many, StatusError, empty
 
 from ..columns import Columns
 from .base import ReaderOptions
-from .fields import in_batches
 from .files import InputFile, Paths, damaged
 from .ranges import RangeReader
+from .transit import in_batches
 
 _RANGE_BYTES = 1 << 20
 _MOST_RANGES = 1 << 20

@@ -7,12 +7,12 @@ from typing import Any, Unpack
 
 from headrace.engine import Code, GraphError, Many, StatusError
 
-from ..columns import Columns
 from ..extras import require
 from .base import ReaderOptions
-from .fields import check_names, in_batches, to_rows
+from .fields import check_names, to_rows
 from .files import InputFile, Paths, damaged
 from .ranges import RangeReader
+from .transit import in_batches
 
 _DECODED_BYTES = 2 << 20
 _DECODED_ROWS = 1 << 15
@@ -54,7 +54,7 @@ class ReadParquet(RangeReader):
             if whole := count if start + count == stop else count // size * size:
                 joined = part if len(parts) == 1 else pa.concat_batches(parts)
                 arrays = map(to_numpy, joined.slice(0, whole).columns)
-                yield from in_batches(Columns(dict(zip(joined.schema.names, arrays, strict=True))), size)
+                yield from in_batches(dict(zip(joined.schema.names, arrays, strict=True)), size)
                 start, parts = start + whole, [joined.slice(whole)] if whole < count else []
 
     def _decode(self, file: InputFile, start: int, stop: int, kept: dict[str, Any]) -> Iterator[Any]:

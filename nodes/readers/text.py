@@ -2,6 +2,7 @@
 
 import codecs
 import functools
+import importlib.util
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Unpack
 
@@ -12,6 +13,7 @@ from headrace.engine import Code, GraphError, Many, Reject, StatusError
 from .files import InputFile, Paths, Pieces, skip
 from .streams import Block, Offsets, Scan, StreamOptions, StreamReader
 
+_ARROW_FROM_BYTES = 2 << 20
 _LF, _CR = b"\n\r"
 _NOT_UTF8 = {
     b"\x1f\x8b\x08": "is compressed; pass compression='gzip'",
@@ -68,6 +70,12 @@ class TextReader(StreamReader):
     def parse_all(self, block: Block) -> Iterable[Any] | None:
         """The outputs for a whole block. On None or a `ValueError`, it is parsed line by line."""
         return None
+
+    @functools.cached_property
+    def uses_arrow(self) -> bool:
+        """Whether pyarrow is installed, and the input large enough to be worth loading it."""
+        size = sum(file.size * (4 if file.compression else 1) for file in self.files)
+        return size >= _ARROW_FROM_BYTES and importlib.util.find_spec("pyarrow") is not None
 
     def content(self, file: InputFile, start: int) -> Pieces:
         if self._encoding == "utf-8":

@@ -1,8 +1,10 @@
 import csv
+import dataclasses
 import datetime
 import decimal
 import gzip
 import io
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -48,7 +50,7 @@ def outcome(reader):
 
 
 class ByArrow(ReadCsv):
-    _uses_arrow = True
+    uses_arrow = True
 
 
 class ByLine(ReadCsv):
@@ -60,7 +62,10 @@ class InCrumbs(ReadCsv):
     piece_bytes = 4
 
     def read_header(self, block, final):
-        return super().read_header(block, final=True) if b"\n" in block.data or final else None
+        """As from a first piece of the usual size."""
+        whole = dataclasses.replace(block, buffer=Path(block.name).read_bytes())
+        header = super().read_header(whole, final=True)
+        return header if len(block.data) >= header[1] else None
 
 
 @pytest.mark.parametrize(

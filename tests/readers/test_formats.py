@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from support import SHARED, collect
 
 from headrace.engine import Carrier, Code, StatusError
-from headrace.nodes import ReadJsonl, ReadLines, ReadNpy, ReadParquet, ReadTFRecord
+from headrace.nodes import Columns, ReadJsonl, ReadLines, ReadNpy, ReadParquet, ReadTFRecord, Scan
 
 EMPTY = bytes.fromhex("0000000000000000 29039807 d8ea82a2")
 ABC = bytes.fromhex("0300000000000000 b099490e 616263 6e57f121")
@@ -83,6 +83,35 @@ values = st.recursive(
 def test_jsonl_reads_what_the_json_module_writes(save, rows):
     lines = list(map(json.dumps, rows))
     assert repr(read(ReadJsonl(save("\n".join(lines))))) == repr(list(map(json.loads, lines)))
+
+
+class JsonlByArrow(ReadJsonl):
+    uses_arrow = True
+
+
+def mostly(usual, odd):
+    return st.sampled_from([*usual * 12, *odd])
+
+
+json_lines = st.builds(
+    '{{"n": {}, "x": {}, "s": {}{}'.format,
+    mostly(["1", "-7"], ["1.0", "1e2", '"3"', "null", "true", str(2**63), "01"]),
+    mostly(["0.1", "2.5e-3", "4"], ["NaN", "Inf", "1e999", str(2**53 + 1), '"1.5"', "[]"]),
+    mostly(['"é"', '"2024-01-31"'], ["5", r'"\ud800"', r'"\u0000"', '"\t"', "{}"]),
+    mostly(["}", "}\r"], [', "z": 1}', ', "n": 2}', "} ", "\n}", '}{"n": 1, "x": 0.5, "s": ""}', "},"]),
+)
+
+
+@given(
+    st.lists(json_lines, max_size=4),
+    st.sampled_from([{}, {"types": {"x": float, "n": int}}, {"columns": ["x", "n"]}]),
+)
+def test_jsonl_batches_are_the_same_with_pyarrow(save, lines, options):
+    path = save("\n".join(lines))
+    plain, by_arrow = (
+        read(kind(path, batch_size=2, on_error="skip", **options)) for kind in (ReadJsonl, JsonlByArrow)
+    )
+    assert repr(plain) == repr(by_arrow)
 
 
 def test_jsonl_with_a_byte_order_mark_crlf_and_blank_lines(save):
@@ -196,6 +225,18 @@ def test_parquet_batches_do_not_follow_row_groups(save, count, group, size):
     path = save(parquet(pa.table({"n": np.arange(count)}), row_group_size=group))
     batches = [batch["n"].tolist() for batch in read(ReadParquet(path, batch_size=size))]
     assert batches == [list(range(count)[start : start + size]) for start in range(0, count, size)]
+
+
+def test_batches_arrive_plain_and_a_key_function_can_read_them(save):
+    texts = ["a"] * 40 + ["b", None] * 20 + ["a"] * 40
+    table = ReadParquet(save(parquet(pa.table({"s": texts}))), batch_size=40)
+    lines = ReadLines(save("a\n1\nb\n2\na\n3\n", "lines"), batch_size=2)
+    count = lambda seen, batch: (seen + 1, (seen, batch))  # noqa: E731
+    for reader, key, kind in ((table, lambda b: b["s"][0], Columns), (lines, lambda b: b[0], list)):
+        seen, batches = zip(*read(reader | Scan(count, 0, key=key, workers=2)), strict=True)
+        assert seen == (0, 0, 1)
+        assert set(map(type, batches)) == {kind}
+    assert [text for batch in read(table) for text in batch["s"]] == texts
 
 
 def test_damaged_parquet_is_data_loss_even_when_skipping(save):
