@@ -86,23 +86,21 @@ class Cells:
     def __init__(self, data: Array, offsets: Array, names: Names, lists: bool) -> None:
         self.num_records = len(offsets) - 1
         self._data, self._names, self._lists = data, names, lists
-        # Rows whose length is a power of two, as a batch's often is, would all compete for one set of the cache.
-        table = np.empty((len(names.listed), 2 * self.num_records | 8), np.int64)
-        table.fill(ABSENT)
-        self._cells = table[:, : 2 * self.num_records]
-        bad = _kernels().locate(data, offsets, SECOND if lists else FIRST, *names.table, table)
+        self._cells = np.empty((len(names.listed), 2 * self.num_records), np.int64)
+        self._cells.fill(ABSENT)
+        bad = _kernels().locate(data, offsets, SECOND if lists else FIRST, *names.table, self._cells)
         if bad >= 0:
             raise BadRecord(bad, "its bytes are not a well-formed Example")
 
     def absent(self, name: str) -> Array:
         return self._cells[self._names.numbers[name], ::2] < 0
 
-    def block(self, numbers: Array, dtype: str, size: int) -> tuple[Array, Array]:
+    def block(self, numbers: slice, dtype: str, size: int) -> tuple[Array, Array]:
         """The values of several features, each expected to have `size`, and their counts by feature and record."""
 
         def fail(cell: int, what: str) -> NoReturn:
             feature, record = divmod(cell, self.num_records)
-            _fail(self._names.listed[numbers[feature]], None, record, what)
+            _fail(self._names.listed[numbers][feature], None, record, what)
 
         return self._read(self._cells[numbers].ravel(), dtype, size, fail)
 

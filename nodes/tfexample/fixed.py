@@ -11,12 +11,14 @@ from .wire import ABSENT, NO_KIND, Array
 
 
 class FixedGroup:
+    """`names` must number these features one after another."""
+
     def __init__(self, forms: Mapping[str, FixedLen], names: Names, kindless_is_missing: bool) -> None:
         self.names = list(forms)
         first = forms[self.names[0]]
         assert isinstance(first.shape, tuple)
         self._shape, self._dtype, self._size = first.shape, first.dtype, math.prod(first.shape)
-        self._numbers = np.array([names.numbers[name] for name in forms])
+        self._numbers = slice(names.numbers[self.names[0]], names.numbers[self.names[-1]] + 1)
         self._also_missing = NO_KIND if kindless_is_missing else ABSENT
         self._optional = np.array([[form.default is not None] for form in forms.values()])
         self._defaults = np.zeros(

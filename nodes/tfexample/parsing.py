@@ -1,12 +1,13 @@
 """Parsing Examples and SequenceExamples against a specification, as nodes and as calls."""
 
 import collections
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, Unpack
 
 import numpy as np
 
-from headrace.engine import Code, Many, Node, NodeOptions, Reject, StatusError
+from headrace.engine import Code, Context, Many, Node, NodeOptions, Reject, StatusError
 
 from .cells import BadRecord, Cells, Names
 from .fixed import FixedGroup
@@ -49,13 +50,12 @@ class _Plan:
         self._lists = part == "lists"
         self._blank = dict.fromkeys(spec)
         self._varying = {name: form for name, form in spec.items() if isinstance(form, Varying)}
-        self._names = Names(
-            [*spec, *(key for name, form in self._varying.items() for key in form.keys(name))]
-        )
         alike: dict[object, dict[str, FixedLen]] = collections.defaultdict(dict)
         for name, form in spec.items():
             if isinstance(form, FixedLen):
                 alike[form.shape, form.dtype][name] = form
+        keys = [form.keys(name) for name, form in self._varying.items()]
+        self._names = Names(itertools.chain(*alike.values(), *keys))
         self._groups = [FixedGroup(forms, self._names, part == "example") for forms in alike.values()]
 
     def batch(self, data: Array, offsets: Array) -> tuple[Features, Features]:
@@ -90,6 +90,9 @@ class _Parse(Node[Serialized, Out]):
     def __init__(self, **options: Unpack[NodeOptions]) -> None:
         options.setdefault("borrow", True)  # no result is a view of the records
         super().__init__(**options)
+
+    def open(self, ctx: Context) -> None:
+        self([])  # loads the kernels, which must not count against a record's timeout or be blamed on it
 
     def _for_edge(self, row: Out) -> Out:
         return row

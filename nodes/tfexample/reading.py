@@ -188,32 +188,34 @@ def split_steps(data: Bytes, cells: Ints, counts: Ints, steps: Ints) -> tuple[in
 
 
 @step(BYTES, INT, INT, INT, BYTES_OUT, INT, INT)
+def _read_run(data: Bytes, at: int, end: int, kind: int, values: Bytes, total: int, room: int) -> int:
+    """Append a run of numbers, or the span of one byte string. Returns the new total, or MALFORMED."""
+    if kind == BYTES_LIST:
+        if total < room:
+            store64(values, 16 * total, at)
+            store64(values, 16 * total + 8, end)
+        return total + 1
+    while kind == INT64_LIST and at < end:
+        value, at = _varint(data, at, end)
+        if total < room:
+            store64(values, 8 * total, value)
+        total += 1
+    while end - at >= 4:
+        if total < room:
+            store32(values, 4 * total, load32(data, at))
+        at, total = at + 4, total + 1
+    return total if at == end else MALFORMED
+
+
+@kernel(BYTES, INT, INT, INT, BYTES_OUT, INT, INT)
 def _read_list(data: Bytes, at: int, end: int, kind: int, values: Bytes, total: int, room: int) -> int:
-    """Append a list's values, bytes as their spans. Returns the new total, or MALFORMED."""
     unpacked = FIXED32 if kind == FLOAT_LIST else VARINT if kind == INT64_LIST else DELIMITED
-    while at < end:
+    while at < end and total != MALFORMED:
         tag, start, at = _field(data, at, end)
-        if tag != FIRST and tag != 1 << 3 | unpacked:
-            if tag < 2 << 3:  # malformed, or values of another type, which would be lost if skipped
-                return MALFORMED
-        elif kind == BYTES_LIST:
-            if total < room:
-                store64(values, 16 * total, start)
-                store64(values, 16 * total + 8, at)
-            total += 1
-        else:
-            while start < at:
-                if kind == INT64_LIST:
-                    value, start = _varint(data, start, at)
-                    if total < room:
-                        store64(values, 8 * total, value)
-                else:
-                    start += 4
-                    if total < room and start <= at:
-                        store32(values, 4 * total, load32(data, start - 4))
-                total += 1
-            if start > at:
-                return MALFORMED
+        if tag in (FIRST, 1 << 3 | unpacked):
+            total = _read_run(data, start, at, kind, values, total, room)
+        elif tag < 2 << 3:  # malformed, or values of another type, which would be lost if skipped
+            return MALFORMED
     return total
 
 
@@ -225,6 +227,12 @@ def read_values(
     total = 0
     for cell in range(len(counts)):
         at, end, before, kind = cells[2 * cell], cells[2 * cell + 1], total, 0
+        if 6 < end - at < 0x80 and len(data) - at >= 8:
+            # What writers make of a short list is three headers, each for all that follows: check them at once.
+            sizes = (end - at) * 0x010001000100 - 0x060004000200
+            if load64(data, at) & 0xFFFFFFFFFFFF == sizes | FIRST << 32 | wanted << 16 | feature_tag:
+                kind, total = wanted, _read_run(data, at + 6, end, wanted, values, total, room)
+                at = end
         while at < end:
             tag, in_feature, at = _field(data, at, end)
             while tag == feature_tag and in_feature < at:
@@ -234,10 +242,9 @@ def read_values(
                         kind, total = list_tag, before
                     total = _read_list(data, start, in_feature, kind, values, total, room * (kind == wanted))
                 if MALFORMED in (list_tag, total):
-                    counts[cell] = MALFORMED
-                    return 0, cell
-        if kind and kind != wanted:
-            counts[cell] = kind
+                    total, in_feature, at = MALFORMED, end, end
+        if total == MALFORMED or (kind and kind != wanted):
+            counts[cell] = MALFORMED if total == MALFORMED else kind
             return 0, cell
         counts[cell] = total - before if kind else NO_KIND if end >= 0 else ABSENT
     return total, -1

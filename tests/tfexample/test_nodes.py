@@ -6,7 +6,7 @@ import pytest
 from support import collect, under_kills
 
 from headrace.engine import Carrier, Code, StatusError, letter_files, read_letter
-from headrace.nodes import Batch, Columns, Source, Unbatch
+from headrace.nodes import Batch, Columns, Fuse, Map, ReadTFRecord, Source, Unbatch, WriteTFRecord
 from headrace.nodes.tfexample import (
     EncodeExample,
     EncodeSequenceExample,
@@ -48,11 +48,13 @@ def test_single_records_in_a_flow_equal_the_calls(inline):
         "b": FixedLenSequence((), "int64", allow_missing=True),
         "c": Sparse("a", "b", "int64", 5),
         "d": FixedLen([2], "float32", 0.5),
+        "e": FixedLen((), "float32", 0.1),
+        "f": FixedLen((), "bytes", b"\0"),
     }
     records = [encode_example({**example(n), "a": range(n % 4), "b": [n] * (n % 4)}) for n in range(1500)]
     parse = ParseExample(spec)
     rows = collect(Source(records) | parse, inline=inline)
-    assert len(rows) == len(records)
+    assert [type(row) for row in rows] == [dict] * len(records)
     assert repr(rows[::29]) == repr([parse(record) for record in records[::29]])
 
 
@@ -103,3 +105,20 @@ parse(b"")
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.stdout == "built\n"
     assert "pip install 'headrace[tfrecord]'" in result.stderr
+
+
+def test_a_fused_step_may_change_a_parsed_row():
+    def change(row):
+        row["id"], row["half"] = "changed", np.float32(row["id"] / 2)
+        return row
+
+    flow = Source([encode_example({"id": 3})]) | Fuse(ParseExample({"id": SPEC["id"]}) | Map(change))
+    assert collect(flow) == [{"id": "changed", "half": 1.5}]
+
+
+def test_from_rows_to_files_and_back(tmp_path):
+    rows = [example(n) for n in range(3000)]
+    Carrier(Source(rows) | EncodeExample() | WriteTFRecord(tmp_path), inline=True).run()
+    batches = collect(ReadTFRecord(tmp_path, batch_size=1024) | ParseExample(SPEC, workers=2))
+    assert [len(batch["id"]) for batch in batches] == [1024, 1024, 952]
+    assert [plain(row) for row in collect(Source(batches) | Unbatch(), inline=True)] == rows
