@@ -1,0 +1,210 @@
+"""The side of a `Loader` that touches the dataset: what a worker is sent, and the nodes that it runs."""
+
+import importlib
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from headrace.engine import Context, EndOfStream, ReplayError, SourceNode, Transform
+
+from .loader_order import Dice, groups, mix, share_of
+
+Request = tuple[int, int, Any]
+"""A batch of a map-style dataset: its epoch, its position, and its indices."""
+
+_worker_info: "WorkerInfo | None" = None
+
+
+class WorkerInfo:
+    """What `get_worker_info` returns. It notes whether the dataset has asked which share is its own."""
+
+    rng = None
+    worker_method = "multiprocessing"
+
+    def __init__(self, number: int, workers: int, seed: int, dataset: Any) -> None:
+        self.place = number, workers
+        self.seed = seed
+        self.dataset = dataset
+        self.was_asked = False
+
+    @property
+    def id(self) -> int:
+        self.was_asked = True
+        return self.place[0]
+
+    @property
+    def num_workers(self) -> int:
+        self.was_asked = True
+        return self.place[1]
+
+
+def get_worker_info() -> WorkerInfo | None:
+    """In a worker of a `Loader`: its `id`, `num_workers`, `seed` and `dataset`. Elsewhere None."""
+    return _worker_info
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How batches are made, in a worker or in the caller."""
+
+    dataset: Any
+    collate: Callable[[Any], Any]
+    worker_init_fn: Callable[[int], object] | None
+    batched: bool
+    batch_size: int | None
+    drop_last: bool
+    rank: int
+    world_size: int
+    seed: int
+    with_torch: bool
+
+    def fetch(self, dice: Dice, request: Request) -> Any:
+        epoch, position, indices = request
+        dice.seed(mix(self.seed, "batch", epoch, self.rank, position))
+        if not self.batched:
+            return self.collate(self.dataset[indices])
+        if get_many := getattr(self.dataset, "__getitems__", None):
+            return self.collate(get_many(indices))
+        return self.collate([self.dataset[index] for index in indices])
+
+    def start_stream(self, dice: Dice, seed: int, number: int | None) -> tuple[int, ...]:
+        """Run `worker_init_fn`. The passes take their seeds from the generators as it leaves them."""
+        with dice.kept():
+            dice.seed(seed)
+            if self.worker_init_fn is not None and number is not None:
+                self.worker_init_fn(number)
+            return dice.draw()
+
+    def stream(self, dice: Dice, seeds: tuple[int, ...], epoch: int) -> Iterator[Any]:
+        """One pass over an iterable dataset. It draws alike on all ranks, which must all see the same items."""
+        items = share_of(self.dataset, self.rank, self.world_size, self.drop_last)
+        pieces = items if self.batch_size is None else groups(items, self.batch_size, self.drop_last)
+        for position, piece in enumerate(dice.apart(pieces, [mix(seed, epoch) for seed in seeds])):
+            with dice.kept():
+                dice.seed(mix(*seeds, epoch, self.rank, position))
+                batch = self.collate(piece)
+            yield batch
+
+    def worker_seed(self, epoch: int, number: int) -> int:
+        return mix(self.seed, "worker", epoch) + number
+
+
+def _become_worker(info: WorkerInfo, with_torch: bool) -> Dice:
+    global _worker_info
+    _worker_info = info
+    if with_torch:
+        importlib.import_module("torch").set_num_threads(1)
+        utils = sys.modules["torch.utils.data._utils"]
+        utils.worker._worker_info = info
+
+        # In a worker torch would stack into a new file in /dev/shm, which is slow and of no use here.
+        def stack(batch: Any, **options: Any) -> Any:
+            utils.worker._worker_info = None
+            try:
+                return utils.collate.collate_tensor_fn(batch, **options)
+            finally:
+                utils.worker._worker_info = info
+
+        utils.collate.default_collate_fn_map[sys.modules["torch"].Tensor] = stack
+    return Dice(with_torch)
+
+
+class Requests(SourceNode[Request]):
+    """Gives out what the caller has put into `waiting` before the pass."""
+
+    stateless = True
+    draws_random = False
+    runs_in_caller = "always"
+
+    def __init__(self) -> None:
+        super().__init__(name="sampler")
+        self.waiting: list[Request] = []
+
+    def process(self, item: int) -> Iterable[Request]:
+        if request := self.waiting[item : item + 1]:
+            return request
+        raise EndOfStream
+
+
+class Fetch(Transform[Request, Any]):
+    """Makes batches of a map-style dataset."""
+
+    stateless = True
+    draws_random = False
+
+    def __init__(self, recipe: Recipe, epoch: int, workers: int, timeout: float | None) -> None:
+        super().__init__(name="Loader", workers=workers, timeout=timeout)
+        self._recipe = recipe
+        self._first_epoch = epoch
+
+    def open(self, ctx: Context) -> None:
+        recipe = self._recipe
+        seed = recipe.worker_seed(self._first_epoch, recipe.rank * ctx.workers + ctx.replica)
+        self._info = WorkerInfo(ctx.replica, ctx.workers, seed, recipe.dataset)
+        self._dice = _become_worker(self._info, recipe.with_torch)
+        self._dice.seed(seed)
+        if recipe.worker_init_fn is not None:
+            recipe.worker_init_fn(ctx.replica)
+
+    def apply(self, item: Request) -> Any:
+        recipe, (number, workers) = self._recipe, self._info.place
+        self._info.seed = recipe.worker_seed(item[0], recipe.rank * workers + number)
+        return recipe.fetch(self._dice, item)
+
+
+class Stream(SourceNode[Any]):
+    """One worker's pass over an iterable dataset: whether the dataset shards itself, and then the batches.
+
+    It does if it has asked for its place by the end of its first batch, or if a `worker_init_fn` may have told
+    it. If not, the other workers stay idle, and from then on this one is told that it is alone.
+    """
+
+    draws_random = False
+    survives_errors = True  # a timeout ends the pass
+
+    def __init__(self, recipe: Recipe, epoch: int, place: tuple[int, int], timeout: float | None) -> None:
+        super().__init__(name=f"Loader[{place[0]}]", timeout=timeout)
+        self._recipe = recipe
+        self._first_epoch = epoch
+        self._place = place
+
+    def open(self, ctx: Context) -> None:
+        recipe, (number, workers) = self._recipe, self._place
+        self._ctx = ctx
+        self._info = WorkerInfo(
+            number, workers, recipe.worker_seed(self._first_epoch, number), recipe.dataset
+        )
+        self._dice = _become_worker(self._info, recipe.with_torch)
+        self._seeds = recipe.start_stream(self._dice, self._info.seed, number)
+        self.restore(0)
+
+    def process(self, item: int) -> Iterable[Any]:
+        if output := list(itertools.islice(self._outputs, 1)):
+            self._count += 1
+            return output
+        raise EndOfStream
+
+    def snapshot(self) -> int:
+        return self._count
+
+    def restore(self, state: int) -> None:
+        self._outputs = self._pass()
+        self._count = sum(1 for _ in itertools.islice(self._outputs, state))
+        if self._count < state:
+            raise ReplayError("the dataset ended sooner when it was read again after a worker's death")
+
+    def _pass(self) -> Iterator[Any]:
+        recipe, info, epoch = self._recipe, self._info, self._ctx.epoch
+        info.place, info.was_asked = self._place, recipe.worker_init_fn is not None
+        info.seed = recipe.worker_seed(epoch, self._place[0])
+        batches = recipe.stream(self._dice, self._seeds, epoch)
+        first = list(itertools.islice(batches, 1))
+        shards_itself = info.was_asked or self._place[0] > 0
+        if not shards_itself:
+            info.place = 0, 1
+        yield shards_itself
+        if first:
+            yield first.pop()
+            yield from batches
