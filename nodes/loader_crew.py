@@ -34,7 +34,7 @@ class Crew:
         self._first_epoch = epoch
         self._requests = Requests()
         self._dice = Dice(recipe.with_torch)
-        self.checksum: int | None = None
+        self.checksum: object = None
         flows: list[Flow[Any]] = []
         if iterable:  # a carrier for each, so that the caller takes their batches in turn
             flows += [Stream(recipe, epoch, (number, workers), timeout) for number in range(workers)]
@@ -70,7 +70,7 @@ class Crew:
         recipe = self._recipe
         if not self._carriers:
             seeds = recipe.start_stream(self._dice, recipe.worker_seed(self._first_epoch, 0), None)
-            return 1, recipe.stream(self._dice, seeds, epoch)
+            return 1, self._dice.apart(recipe.stream(self._dice, seeds, epoch), 0)
         for carrier in self._carriers:
             carrier.set_epoch(epoch)
         first = iter(self._carriers[0])
@@ -86,7 +86,7 @@ class Crew:
         return len(self._carriers), _in_turn(collections.deque([first, *others]))
 
 
-def checksum(recipe: Recipe, only_shared: bool) -> int | None:
+def checksum(recipe: Recipe, only_shared: bool) -> object:
     """Changes when workers that were sent the recipe earlier are out of date.
 
     `only_shared` looks at nothing but tensors in shared memory, whose changes a forked worker would see.
@@ -96,12 +96,13 @@ def checksum(recipe: Recipe, only_shared: bool) -> int | None:
         summer.dump(recipe)
     except Exception:  # sending it to new workers will say why
         return None
-    return summer.total[0]
+    return summer.total[0], summer.mappings
 
 
 class _Summer(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, only_shared: bool) -> None:
         self.total = total = [0]
+        self.mappings: list[mmap.mmap] = []
         self._only_shared = only_shared
         self._tensor = getattr(sys.modules.get("torch"), "Tensor", None)
 
@@ -118,17 +119,21 @@ class _Summer(cloudpickle.Pickler):  # type: ignore[misc]
                 if self._only_shared and obj.is_shared():
                     self._add(array.tobytes())
                 return tuple, ((array,),)
-        if isinstance(obj, np.ndarray) and not obj.dtype.hasobject and (self._only_shared or _is_mapped(obj)):
-            return str, (f"{getattr(obj, 'filename', '')} {obj.__array_interface__}",)
+        if isinstance(obj, np.ndarray) and not obj.dtype.hasobject:
+            if self._only_shared:
+                return tuple, ()
+            if (mapping := _mapping_of(obj)) is not None:  # maybe huge, so it counts by identity
+                self.mappings.append(mapping)
+                return str, (str(obj.__array_interface__),)
         return super().reducer_override(obj)
 
 
-def _is_mapped(array: np.ndarray[Any, Any]) -> bool:
-    """Whether it is a read-only view of a file or of what `share` made."""
+def _mapping_of(array: np.ndarray[Any, Any]) -> mmap.mmap | None:
+    """For a read-only view of a file or of what `share` made."""
     owner: Any = array
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    return isinstance(owner, mmap.mmap) and not array.flags.writeable
+    return owner if isinstance(owner, mmap.mmap) and not array.flags.writeable else None
 
 
 def _in_turn(streams: collections.deque[Iterator[Any]]) -> Iterator[Any]:

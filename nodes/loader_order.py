@@ -47,10 +47,10 @@ class Dice:
         finally:
             self._load(states)
 
-    def apart(self, items: Iterator[T], seeds: int | Sequence[int]) -> Iterator[T]:
+    def apart(self, items: Iterator[T], seed: int) -> Iterator[T]:
         """Advance `items` on states of its own, so that it and other code do not change each other's draws."""
         with self.kept():
-            self.seed(seeds)
+            self.seed(seed)
             states = self._save()
         while True:
             with self.kept():

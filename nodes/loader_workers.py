@@ -79,12 +79,16 @@ class Recipe:
 
     def stream(self, dice: Dice, seeds: tuple[int, ...], epoch: int) -> Iterator[Any]:
         """One pass over an iterable dataset. It draws alike on all ranks, which must all see the same items."""
+        dice.seed([mix(seed, epoch) for seed in seeds])
         items = share_of(self.dataset, self.rank, self.world_size, self.drop_last)
         pieces = items if self.batch_size is None else groups(items, self.batch_size, self.drop_last)
-        for position, piece in enumerate(dice.apart(pieces, [mix(seed, epoch) for seed in seeds])):
-            with dice.kept():
-                dice.seed(mix(*seeds, epoch, self.rank, position))
+        for position, piece in enumerate(pieces):
+            if self.world_size == 1:
                 batch = self.collate(piece)
+            else:
+                with dice.kept():  # each rank collates other items, and so may draw otherwise
+                    dice.seed(mix(*seeds, epoch, self.rank, position))
+                    batch = self.collate(piece)
             yield batch
 
     def worker_seed(self, epoch: int, number: int) -> int:
