@@ -3,13 +3,29 @@
 from headrace.storage import Code, HeadraceError, StatusError
 
 from .carrier import Carrier
+from .checks import check_contract
 from .codec import empty, share
 from .errors import GraphError, ItemTimeout, NodeError, ReplayError, StuckError, TooManyErrors, WorkerDied
 from .flow import Flow, SourceNode
+from .graph import Graph
 from .letters import DeadLetter, letter_files, read_letter
-from .node import SKIP, Chain, Context, EndOfStream, Job, Join, Many, Node, Reject, To, Transform
+from .node import (
+    SKIP,
+    Chain,
+    Context,
+    EndOfStream,
+    Event,
+    Job,
+    Join,
+    Many,
+    MessageType,
+    Node,
+    Reject,
+    To,
+    Transform,
+    item_id,
+)
 from .options import NodeOptions, Options, check_count
-from .plan import check_contract
 from .request_ids import RecentRequestIds, unique_request_id
 from .stats import NodeStats, Report
 
@@ -21,13 +37,16 @@ __all__ = [
     "Context",
     "DeadLetter",
     "EndOfStream",
+    "Event",
     "Flow",
+    "Graph",
     "GraphError",
     "HeadraceError",
     "ItemTimeout",
     "Job",
     "Join",
     "Many",
+    "MessageType",
     "Node",
     "NodeError",
     "NodeOptions",
@@ -47,6 +66,7 @@ __all__ = [
     "check_contract",
     "check_count",
     "empty",
+    "item_id",
     "letter_files",
     "read_letter",
     "share",

@@ -9,7 +9,7 @@ import secrets
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any, Generic, Self
 
@@ -19,19 +19,21 @@ from .checkpoint import Checkpoint
 from .epoch import Epoch, exception_of
 from .errors import GraphError, TooManyErrors, WorkerDied
 from .flow import Flow
+from .graph import Graph
 from .inline import InlineSession
 from .launch import prepare
 from .ledger import Ledger
 from .letters import DeadLetter
 from .local import LocalSession
-from .messages import Begin, Commit, Drained, Ended, Message
+from .messages import Begin, Closed, Commit, Drained, Ended, Message
 from .node import Job, Out
 from .options import check_count
 from .pickling import Classes
-from .plan import make_plan
+from .planning import make_plan
 from .saved import Identity, take_cut
 from .session import Session
 from .stats import NodeStats, Report
+from .system import reserve_standard_descriptors
 
 log = logging.getLogger("headrace")
 
@@ -46,7 +48,7 @@ class Carrier(Generic[Out]):
 
     def __init__(
         self,
-        *flows: Flow[Out],
+        *flows: Flow[Out] | Graph,
         seed: int | None = None,
         memory: int | None = None,
         inline: bool = False,
@@ -60,8 +62,10 @@ class Carrier(Generic[Out]):
         self._seed = secrets.randbits(63) if self._given_seed is None else self._given_seed
         if max_errors is not None:
             check_count("Carrier", "max_errors", max_errors, least=0)
-        self._job = Job(secrets.token_hex(6), checkpointed=checkpoint is not None)
+        self._job = Job(secrets.token_hex(8), checkpointed=checkpoint is not None)
         self._plan, self._steps = make_plan(flows, self._job, memory, max_errors)
+        if checkpoint is not None:
+            self._refuse_message_nodes("checkpoint=")
         if checkpoint is not None and self._plan.open_ends:
             raise GraphError(
                 f"checkpoint= is for jobs that end in sinks, which {self._open_end_names()} is not; "
@@ -85,7 +89,8 @@ class Carrier(Generic[Out]):
         self._next_epoch = 0
         self._next_cut: dict[str, Any] | None = None
         self._last_stats = {
-            spec.name: NodeStats(spec.options.workers, is_source=not spec.inlets) for spec in self._plan.specs
+            spec.name: NodeStats(1 if spec.grows else spec.options.replicas, is_source=not spec.inlets)
+            for spec in self._plan.specs
         }
 
     def __enter__(self) -> Self:
@@ -102,6 +107,30 @@ class Carrier(Generic[Out]):
 
     def __iter__(self) -> Iterator[Out]:
         return self._items(borrow=False)
+
+    async def __aiter__(self) -> AsyncIterator[Out]:
+        """One epoch. Waiting happens in another thread, so the event loop stays free."""
+        import asyncio
+
+        items = await asyncio.to_thread(iter, self)
+        epoch, end = self._epoch, object()
+        assert epoch is not None
+        try:
+            while (
+                item := next(items) if epoch.has_ready else await asyncio.to_thread(next, items, end)
+            ) is not end:
+                yield item  # type: ignore[misc]
+        except asyncio.CancelledError:  # the other thread may still be reading from the carrier
+            epoch.left_clean = False
+            raise
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        import asyncio
+
+        await asyncio.to_thread(self.__exit__, kind)
 
     def borrowed(self) -> Iterator[Out]:
         """Iterate without copying: arrays are read-only views, each valid until the next item is taken."""
@@ -138,9 +167,10 @@ class Carrier(Generic[Out]):
 
     def pids(self) -> dict[str, list[int]]:
         """The live processes of each node. Any thread may ask."""
-        with self._lock:
-            if self._entered and not self._closed and not self._job.checkpointed:
-                self._start()
+        if self._entered and self._live is None and not self._job.checkpointed:
+            with self._lock:
+                if not self._closed:
+                    self._start()
         if (session := self._session) is not None:
             with contextlib.suppress(WorkerDied, OSError):
                 return session.pids()
@@ -150,11 +180,12 @@ class Carrier(Generic[Out]):
         """Number the next pass. Loaded state stays in force if it is of that epoch."""
         if check_count("set_epoch", "the epoch", epoch, least=0) != self._next_epoch:
             self._next_epoch, self._next_cut = int(epoch), None
+        if self._epoch is not None and self._epoch.left:
+            self._leave_epoch()
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loop stands, or stood when it was left: a resumed one gets the very next item."""
-        if any(spec.commits for spec in self._plan.specs) or self._job.checkpointed:
-            raise GraphError("a graph with sinks is resumed through checkpoint=, not state_dict()")
+        self._check_resumable_loop()
         epoch = self._epoch
         if epoch is None or epoch.succeeded:
             return self._identity.state(self._seed, self._next_epoch, self._next_cut)
@@ -162,16 +193,20 @@ class Carrier(Generic[Out]):
             return self._identity.state(self._seed, epoch.begin.epoch, epoch.begin.saved)
         if (session := self._session) is None:
             raise HeadraceError("the carrier was closed in mid-epoch; take state_dict() before closing it")
-        cut = take_cut(session, self._classes, epoch.consumed)
+        with self._lock:
+            epoch.check_current()
+            cut = take_cut(session, self._classes, epoch.consumed)
         return self._identity.state(self._seed, epoch.begin.epoch, cut)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Have the next pass go on from `state`. It holds pickles, so load only what you trust."""
+        self._check_resumable_loop()
         self._identity.check(state, self._given_seed, "the state")
         self._leave_epoch()
         if state["pinned"] != self._job.pinned:
             self._stop(report=True)
             self._job.pinned = dict(state["pinned"])
+        self._job.id = state["job"]
         self._seed, self._next_epoch, self._next_cut = state["seed"], state["epoch"], state["cut"]
 
     @property
@@ -187,6 +222,16 @@ class Carrier(Generic[Out]):
                 else "every flow ends in a sink, so there is nothing to iterate; call run()"
             )
         return self._begin(iterated=True).items(borrow, owner=self)
+
+    def _check_resumable_loop(self) -> None:
+        if any(spec.commits for spec in self._plan.specs) or self._job.checkpointed:
+            raise GraphError("a graph with sinks is resumed through checkpoint=, not state_dict()")
+        self._refuse_message_nodes("state_dict()")
+
+    def _refuse_message_nodes(self, feature: str) -> None:
+        for spec in self._plan.specs:
+            if spec.takes_messages:
+                raise GraphError(f"node {spec.name!r} takes messages, so the graph cannot use {feature}")
 
     def _open_end_names(self) -> str:
         return " and ".join(repr(self._plan.specs[end.stage].name) for end in self._plan.open_ends)
@@ -204,7 +249,9 @@ class Carrier(Generic[Out]):
         assert session is not None
         if self._next_cut is not None and (self._next_cut["caller"] is not None) != iterated:
             raise GraphError("state that was saved in a loop can only be resumed by a loop, and not by run()")
-        begin = Begin(next(self._serials), self._next_epoch, self._seed, iterated, self._next_cut)
+        begin = Begin(
+            next(self._serials), self._job.id, self._next_epoch, self._seed, iterated, self._next_cut
+        )
         self._epoch = Epoch(session, self._classes, begin, self._ledger.notice)
         self._next_epoch, self._next_cut = begin.epoch + 1, None
         return self._epoch
@@ -224,10 +271,11 @@ class Carrier(Generic[Out]):
                     and not epoch.ended
                     and (drained or time.monotonic() >= checkpoint.due)
                 ):
-                    self._save(live, epoch).send(Commit())
+                    self._save(live, epoch, commit=True)
         except (KeyboardInterrupt, SystemExit, TooManyErrors):
             # After any other error the last checkpoint stays: a new one would keep the item that caused it.
-            if checkpoint and epoch.began:
+            # Inline, an interrupt may have stopped the router halfway.
+            if checkpoint and epoch.began and (self._launch is not None or epoch.left_clean):
                 self._save(live, epoch)
             raise
         if checkpoint and checkpoint.state:
@@ -235,19 +283,23 @@ class Carrier(Generic[Out]):
             letters = {"letters": checkpoint.state["cut"]["letters"]}
             checkpoint.save(self._identity.state(self._seed, epoch.begin.epoch, letters), time.monotonic())
 
-    def _save(self, live: "_Live", epoch: Epoch) -> Session:
+    def _save(self, live: "_Live", epoch: Epoch, commit: bool = False) -> None:
         assert live.checkpoint is not None and live.session is not None
         began = time.monotonic()
-        cut = take_cut(live.session, self._classes, None)
-        live.checkpoint.save(self._identity.state(self._seed, epoch.begin.epoch, cut), began)
-        self._ledger.write(cut["letters"])
-        return live.session
+        with self._lock:  # against a `close` from another thread
+            epoch.check_current()
+            cut = take_cut(live.session, self._classes, None)
+            live.checkpoint.save(self._identity.state(self._seed, epoch.begin.epoch, cut), began)
+            self._ledger.write(cut["letters"])
+            if commit:
+                live.session.send(Commit())
 
     def _start(self) -> "_Live":
         with self._lock, contextlib.ExitStack() as stack:
             if self._closed:
                 raise HeadraceError("the carrier is closed")
             if self._live is None:
+                reserve_standard_descriptors()
                 live = _Live(stack)
                 if self._checkpoint_folder is not None:
                     live.checkpoint = self._resume(self._checkpoint_folder, stack)
@@ -301,7 +353,7 @@ class Carrier(Generic[Out]):
         error = None
         for message in live.last_messages:
             self._ledger.notice(message)
-            error = message.error if type(message) is Ended else error
+            error = message.error if type(message) is Closed else error
         reported = self._epoch is not None and self._epoch.ended and not self._epoch.succeeded
         if error is not None and report and not reported:
             raise exception_of(error, self._classes)

@@ -42,7 +42,7 @@ class Checkpoint:
         return self._store.fence
 
     def save(self, state: dict[str, Any], began: float) -> None:
-        self.state = {**state, "job": self._job.id, "finished": self._job.finished}
+        self.state = {**state, "finished": self._job.finished}
         self._store.save(pickle.dumps(self.state, 5))
         now = time.monotonic()
         self.due = now + max(self._every_s, _WORK_PER_CHECKPOINT * (now - began))

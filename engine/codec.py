@@ -9,6 +9,7 @@ Saved state holds frames without sealed records, made by `plain_frame`.
 """
 
 import pickle
+import sys
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -104,7 +105,7 @@ class Encoder:
         self._oversize_bytes = oversize_bytes
         self._oversize_streak = 0
         self._untrimmed = False
-        self._lent: dict[int, Block] = {}
+        self._lent: dict[int, tuple[Block, weakref.ref[npt.NDArray[Any]]]] = {}
         self._returned: list[Block] = []
 
     def activate(self) -> None:
@@ -124,9 +125,10 @@ class Encoder:
             block = self.heap.allocate(size)
         # Every view of the array keeps `owner` alive, and so does a frame: the block outlives them all.
         owner = np.frombuffer(self.heap.arena.view(self.heap.region, block[0], size), np.uint8)
-        self._lent[id(owner)] = block
+        array: npt.NDArray[Any] = np.ndarray(shape, dtype, owner)
+        self._lent[id(owner)] = block, weakref.ref(array)
         weakref.finalize(owner, self._give_back, id(owner)).atexit = False
-        return np.ndarray(shape, dtype, owner)
+        return array
 
     def seal(self, item: Any, holdings: list[Holding]) -> tuple[tuple[Any, ...], int]:
         """Encode an item as it is now. Return its record and its size, and add to `holdings` what it needs."""
@@ -140,10 +142,12 @@ class Encoder:
             return (_BYTES, block[0], len(item)), len(item)
         pickler = self._pickler
         try:
-            data = pickler.dumps(item)
+            data: Any = pickler.dumps(item)
             size = len(data)
             if size > _OWN_BLOCK_BYTES:  # clearing a memo that has grown would slow every later item
                 self._pickler = _BlockPickler(self._classes)
+                holdings.append(block := self.heap.store(data))
+                data = block[0], size
             if not pickler.buffers:
                 return (_PICKLE, data, ()), size
             places = [(self._place(array, holdings), array.nbytes) for array in pickler.buffers]
@@ -180,18 +184,28 @@ class Encoder:
         holdings.clear()
 
     def _place(self, array: npt.NDArray[Any], holdings: list[Holding]) -> int:
-        block = self._lent.get(id(array.base))
-        if block is not None and array.flags.forc and array.nbytes == array.base.nbytes:  # type: ignore[union-attr]
-            array.flags.writeable = False
+        if (block := self._adopt(array)) is not None:
             holdings.append(array.base)
         else:
             holdings.append(block := self.heap.allocate(array.nbytes))
             _copy_into(self.heap.arena.view(self.heap.region, block[0], array.nbytes), array)
         return block[0]
 
+    def _adopt(self, array: npt.NDArray[Any]) -> Block | None:
+        """If the array is all of one from `empty`, and can be made read-only through every view: its block."""
+        lent = self._lent.get(id(array.base))
+        if lent is None or not array.flags.forc or array.nbytes != np.size(array.base):  # type: ignore[arg-type]
+            return None
+        views = {id(view): view for view in (array, lent[1]()) if view is not None}
+        if sys.getrefcount(array.base) > len(views) + 1:
+            return None
+        for view in views.values():
+            view.flags.writeable = False
+        return lent[0]
+
     def _give_back(self, owner: int) -> None:
         """Runs in the collector, perhaps in the middle of an allocation, so it must not touch the heap."""
-        self._returned.append(self._lent.pop(owner))
+        self._returned.append(self._lent.pop(owner)[0])
 
     def _reclaim(self) -> None:
         while self._returned:
@@ -206,13 +220,16 @@ class Decoder:
         self._classes = classes
         self._partly_read: dict[int, tuple[list[Any], frozenset[int], int]] = {}
 
-    def read(self, columns: Sequence[Selection], borrow: bool = False) -> Iterable[Any]:
+    def read(self, columns: Sequence[Selection], borrow: bool = False, first: int = 0) -> Iterable[Any]:
         if len(columns) == 1:
-            return self._read(columns[0], borrow)
-        return zip(*[self._read(column, borrow) for column in columns], strict=True)
+            return self._read(columns[0], borrow, first)
+        return zip(*[self._read(column, borrow, first) for column in columns], strict=True)
 
-    def _read(self, selection: Selection, borrow: bool) -> Iterable[Any]:
+    def _read(self, selection: Selection, borrow: bool, first: int) -> Iterable[Any]:
         frames, which, index = selection
+        if first:
+            which = None if which is None else which[first:]
+            index = (index[0] + first, index[1]) if isinstance(index, tuple) else index[first:]
         if which is None:
             return self._pick(
                 frames[0], range(*index) if isinstance(index, tuple) else index.tolist(), borrow
@@ -245,7 +262,8 @@ class Decoder:
         form = record[0]
         if form == _PICKLE:
             buffers = record[2] and [self._buffer(region, offset, size, borrow) for offset, size in record[2]]
-            return self._classes.loads(record[1], buffers)
+            data = record[1] if type(record[1]) is bytes else self._arena.view(region, *record[1])
+            return self._classes.loads(data, buffers)
         if form == _BYTES:
             return bytes(self._arena.view(region, record[1], record[2]))
         _, where, size, shape, dtype, order = record

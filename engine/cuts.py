@@ -5,8 +5,7 @@ no barrier and waits for nothing. For each node it holds
 
     phase, position, closed, intake   where the node stands in its input
     base                              its last snapshots
-    tasks                             (kind, start, size, columns, key groups, mark) for all that a resume must
-                                      run again, dropping outputs up to the mark
+    tasks                             all that a resume must run again, dropping outputs up to the mark
     edges                             for each input, (run, key groups) of what was waiting there
 
 A run leaves the router as a selection of shared memory. The caller turns it into `(count, frame bytes)` with
@@ -39,9 +38,18 @@ def save(stage: Stage, held: list[Run], consumed: int | None) -> dict[str, Any]:
             skipped = min(size, max(0, consumed - start))
             start, size, columns = start + skipped, size - skipped, [column[skipped:] for column in columns]
         if size and task.kind in (WORK, FINISH):
-            groups = None if task.groups is None else task.groups.tobytes()
-            mark = Mark() if consumed is not None else task.mark
-            tasks.append((task.kind, start, size, [hold(column) for column in columns], groups, tuple(mark)))
+            tasks.append(
+                {
+                    "kind": task.kind,
+                    "start": start,
+                    "size": size,
+                    "columns": [hold(column) for column in columns],
+                    "groups": None if task.groups is None else task.groups.tobytes(),
+                    "mark": tuple(task.mark if consumed is None else Mark()),
+                    "event": task.event,
+                    "skipped": task.skipped(),
+                }
+            )
     return {
         "phase": stage.phase,
         "position": stage.position,
@@ -62,7 +70,8 @@ def save(stage: Stage, held: list[Run], consumed: int | None) -> dict[str, Any]:
 def map_runs(cut: dict[str, Any], change: Callable[[Any], Any]) -> None:
     for saved in filter(None, (*cut["nodes"].values(), cut["caller"])):
         saved["base"] = [change(run) for run in saved["base"]]
-        saved["tasks"] = [(*task[:3], [change(run) for run in task[3]], *task[4:]) for task in saved["tasks"]]
+        for task in saved["tasks"]:
+            task["columns"] = [change(run) for run in task["columns"]]
         saved["edges"] = [[(change(run), groups) for run, groups in edge] for edge in saved["edges"]]
 
 
@@ -76,9 +85,11 @@ def load(stage: Stage, saved: dict[str, Any], region: Region, arena: Arena) -> N
     stage.phase, stage.position = saved["phase"], saved["position"]
     stage.intake.closed, stage.intake.state = saved["closed"], saved["intake"]
     stage.base = [place(run) for run in saved["base"]]
-    for kind, start, size, columns, groups, mark in saved["tasks"]:
-        groups = None if groups is None else np.frombuffer(groups, np.uint8)
-        stage.backlog.append(Task(kind, start, size, [place(run) for run in columns], groups, Mark(*mark)))
+    for entry in saved["tasks"]:
+        task = Task(entry["kind"], entry["start"], entry["size"], [place(run) for run in entry["columns"]])
+        task.groups = None if entry["groups"] is None else np.frombuffer(entry["groups"], np.uint8)
+        task.mark, task.event, task.skipped_before = Mark(*entry["mark"]), entry["event"], entry["skipped"]
+        stage.backlog.append(task)
     for edge, runs in zip(stage.intake.edges, saved["edges"], strict=True):
         for run, groups in runs:
             edge.put(place(run, () if edge.key_slot is None else (groups,) * (edge.key_slot + 1)))

@@ -4,50 +4,43 @@ Two things hold a writer back. It gets work and credit only while some reader is
 And its unread frames never exceed its window, which bounds memory when one reader is slower than another.
 """
 
-import collections
 from collections.abc import Callable
 
-from .edge import Edge
+from .intake import Intake
 from .messages import BEGIN, DEAD_LETTER, WORK, Message
 from .pace import Pace
-from .plan import Spec
 from .replica import Replica
-from .tasks import Part, Task
+from .tasks import Part
 
 _MOST_OPEN_TASKS = 4096
+_LOOKAHEAD = 4
 
 
 class Dispatcher:
     def __init__(
-        self,
-        spec: Spec,
-        replicas: list[Replica],
-        inlets: list[Edge],
-        outlets: list[Edge],
-        pace: Pace,
-        post: Callable[[Replica, Message], None],
+        self, replicas: list[Replica], intake: Intake, pace: Pace, post: Callable[[Replica, Message], None]
     ) -> None:
-        self._spec = spec
+        self._spec = intake.spec
         self._replicas = replicas
-        self._inlets = inlets
-        self._outlets = outlets
-        self._bounded = [edge for edge in outlets if edge.buffer is not None]
+        self._inlets, self._outlets, self.open = intake.edges, intake.outlets, intake.open
+        self._bounded = [edge for edge in self._outlets if edge.buffer is not None]
         self._pace = pace
         self._post = post
-        self.open: collections.deque[Task] = collections.deque()
-        """Given out, and not yet wholly passed on."""
+        self.wave = self._bounded[0].buffer if self._spec.in_waves else None
         self.open_bytes = 0
-        """The size of their inputs, which are kept while a slow task holds up the later ones."""
+        """The size of the open tasks' inputs, which are kept while a slow task holds up the later ones."""
 
     def wants_more(self) -> bool:
-        workers = len(self._replicas)
-        too_far_ahead = self.open_bytes > self._replicas[0].window_bytes * workers
+        workers = len(self._replicas) * self._spec.options.concurrency
+        too_far_ahead = self.open_bytes > self._replicas[0].window_bytes * len(self._replicas)
         if len(self.open) > 2 * workers and (too_far_ahead or len(self.open) > _MOST_OPEN_TASKS):
             return False
         return self._hungry()
 
     def free_replica(self) -> Replica | None:
         depth = 1 if self._spec.options.max_memory else self._spec.depth or self._pace.depth
+        if self._spec.concurrent:  # enough to keep all calls busy while a slow one holds up the results
+            depth = 2 + _LOOKAHEAD * self._spec.options.concurrency // self._pace.size
         if self._spec.keyed:  # the keys decide; a deeper queue evens out their shares
             if any(replica.retiring or len(replica.orders) > depth for replica in self._replicas):
                 return None
@@ -64,8 +57,8 @@ class Dispatcher:
             (replica for replica in self._replicas if not replica.orders and replica.is_available), None
         )
 
-    def task_size(self, replica: Replica, left: int | None) -> int:
-        """`left` is how many more inputs the node takes, if it has a limit."""
+    def task_size(self, replica: Replica, position: int) -> int:
+        left = None if self._spec.limit is None else self._spec.limit - position
         options, pace, workers = self._spec.options, self._pace, len(self._replicas)
         size = pace.size if left is None else min(left, pace.limit(1, left, workers))
         for edge in self._inlets:
@@ -73,7 +66,12 @@ class Dispatcher:
                 size = min(size, pace.limit(edge.runs[0].item_bytes, edge.queued, workers))
                 if edge.buffer is not None:
                     size = min(size, edge.room + edge.queued)
-        if self._bounded:
+        if self.wave:
+            waits = position % self.wave == 0 and (
+                self._bounded[0].load or any(t.kind == WORK for t in self.open)
+            )
+            size = min(size, 0 if waits else self.wave - position % self.wave)
+        elif self._bounded and not self._spec.takes_messages:
             in_hand = sum(task.size for task in self.open if task.kind == WORK)
             for edge in self._bounded:
                 if not edge.cancelled:
@@ -95,8 +93,10 @@ class Dispatcher:
         if replica.region is not None and not replica.closing:
             if self._spec.ports and part.kind != BEGIN:
                 self._post(replica, replica.credit(self._item_room(replica)))
+            if part.given_before and not self._spec.stateful and not part.mark.extra:
+                part.mark = part.mark._replace(first=part.mark.done)
             replica.orders.append(part)
-            self._post(replica, part.order(replica.sheds))
+            self._post(replica, part.order(replica.suspect, replica.sheds))
 
     def attend(self, replica: Replica) -> None:
         """Give credit to a replica that waits for it, or that should give back memory."""
@@ -124,7 +124,7 @@ class Dispatcher:
 
     def _item_room(self, replica: Replica) -> dict[int, int] | None:
         """For each port with a `buffer`, how many more items the replica may publish."""
-        if not self._bounded:
+        if not self._bounded or self.wave:
             return None
         waiting = any(
             part.outputs for task in self.open for part in task.parts if part.replica == replica.index

@@ -10,15 +10,16 @@ Error = Failure | Exception
 
 
 class Edge:
-    def __init__(self, inlet: Inlet, reader: int, label: str, buffer: int | None, workers: int) -> None:
+    def __init__(self, inlet: Inlet, reader: int, label: str, workers: int) -> None:
         self.writer, self.port, self.key_slot = inlet.stage, inlet.port, inlet.key_slot
         self.reader = reader
         self.label = label
-        self.buffer = buffer
+        self.buffer, self.in_cycle = inlet.buffer, inlet.in_cycle
         self.runs: collections.deque[Run] = collections.deque()
         self.queued = 0
         self.load = 0
         """Items that were sent and are not yet fully processed."""
+        self.finished = 0
         self.demand = workers
         """How many items the reader would like to have waiting."""
         self._most_runs = 2 * workers + 1
@@ -29,7 +30,7 @@ class Edge:
 
     @property
     def hungry(self) -> bool:
-        if self.buffer is not None:
+        if self.buffer is not None or self.in_cycle:
             return not self.cancelled
         return self.queued < self.demand and len(self.runs) < self._most_runs and not self.cancelled
 

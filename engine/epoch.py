@@ -29,7 +29,7 @@ class Epoch:
         self._classes = classes
         self._notice = notice
         self.begin = begin
-        self.began = self.ended = self.succeeded = False
+        self.began = self.left = self.ended = self.succeeded = False
         self.left_clean = True
         """False if the session may be unfit for another epoch."""
         self._superseded = False
@@ -42,6 +42,11 @@ class Epoch:
         """The position after the last item that the loop was given. Right at any instant, for signal handlers."""
         end, unread = self._cursor
         return end - operator.length_hint(unread)
+
+    @property
+    def has_ready(self) -> bool:
+        """Whether the next item is already decoded."""
+        return operator.length_hint(self._cursor[1]) > 0
 
     def poll(self, timeout_s: float | None) -> list[Message]:
         """The next messages of this epoch. Its error comes as the last of them, in `Ended`."""
@@ -81,31 +86,37 @@ class Epoch:
                                 for position, item in enumerate(items, start + 1):
                                     self._cursor = (position, _NOTHING)
                                     yield item
-                                    self._check_current()
-                            self._check_current()
+                                    self.check_current()
+                            self.check_current()
                         self._guarded(self._session.send, Published(DONE, size))
         except GeneratorExit:
             if not self._superseded:
                 with contextlib.suppress(WorkerDied, OSError):
                     self._session.send(Pause())
             raise
+        finally:
+            self.left = True
 
     def supersede(self) -> None:
         """Another pass has begun, or the carrier is closing: give out nothing more."""
         self._superseded = True
         self._in_hand.clear()
 
-    def _check_current(self) -> None:
+    def check_current(self) -> None:
         if self._superseded:
             raise HeadraceError("this pass has ended, because its carrier was closed or began another")
 
     def _guarded(self, call: Callable[[Any], Any], argument: object) -> Any:
         """An interrupt may cut a message in two."""
+        self.check_current()
         try:
-            return call(argument)
+            result = call(argument)
         except BaseException:
             self.left_clean = False
+            self.check_current()
             raise
+        self.check_current()
+        return result
 
 
 _NOTHING: Iterator[Any] = iter(())

@@ -14,6 +14,8 @@ class Origin(NamedTuple):
     node: Node[Any, Any]
     inputs: tuple["Flow[Any]", ...]
     port: int
+    buffer: int | None = None
+    """Of the edge that takes this flow, if it was wired by hand."""
 
 
 class Flow(Generic[Out]):

@@ -13,7 +13,8 @@ from .arena import Arena
 from .errors import GraphError
 from .instances import Generators, load_generators, save_generators
 from .interceptor import Interceptor
-from .messages import Ended, Message
+from .messages import Closed, Message
+from .node import Node
 from .pickling import Classes
 from .plan import Plan, Step
 from .replica import Replica
@@ -29,11 +30,10 @@ class InlineSession:
         self.arena = Arena()
         self.router = Router(plan, self.arena, epoch, seed)
         self.live: dict[Replica, Interceptor] = {}
+        self.alarms: list[tuple[float, Callable[[], object]]] = []
         self._generators: dict[Replica, Generators] = {}
         try:
-            for replica in self.router.interceptors():
-                if self.router.broken is None:
-                    self.start(replica)
+            self.follow_router()
         except BaseException:
             self.close()
             raise
@@ -52,6 +52,9 @@ class InlineSession:
 
     def turn(self) -> bool:
         """Let the interceptor nearest the end work, so that little is read ahead. False if none can."""
+        self.follow_router()
+        if self.alarms and self.alarms[0][0] <= time.monotonic():
+            return self.ring()
         for replica in reversed(self.router.interceptors()):
             if (interceptor := self.live.get(replica)) is not None:
                 while replica.mail:
@@ -61,7 +64,22 @@ class InlineSession:
                     self.router.settle()
                     return True
         self.router.settle()
-        return any(replica.mail for replica in self.live)
+        return any(replica.mail for replica in self.live) or self.ring()
+
+    def follow_router(self) -> None:
+        while self.router.unborn and self.router.broken is None:
+            self.start(self.router.unborn.pop(0))
+        self.alarms += [(time.monotonic() + delay_s, ring) for delay_s, ring in self.router.alarms]
+        self.router.alarms.clear()
+
+    def ring(self) -> bool:
+        """Ring the next alarm, early if nothing else can happen. False if there is none."""
+        self.follow_router()
+        if not self.alarms:
+            return False
+        self.alarms.pop(0)[1]()
+        self.router.settle()
+        return True
 
     def work(self, replica: Replica) -> None:
         interceptor = self.live[replica]
@@ -77,8 +95,7 @@ class InlineSession:
     def start(self, replica: Replica) -> None:
         step = self._steps[replica.stage]
         try:
-            shares_state = step.node.stateless or step.node.runs_in_caller != "never"
-            node = copy.copy(step.node) if shares_state else copy.deepcopy(step.node)
+            node = self.copy_of(step.node)
         except Exception as error:
             raise GraphError(
                 f"node {self._plan.specs[replica.stage].name!r} cannot be copied: {error}"
@@ -94,6 +111,10 @@ class InlineSession:
             passes=(KeyboardInterrupt,),
         )
         self._as(replica, interceptor.open)
+
+    def copy_of(self, node: Node[Any, Any]) -> Node[Any, Any]:
+        """Only state needs a copy of its own. The rest may be large, or hold what cannot be copied."""
+        return copy.copy(node) if node.stateless or node.runs_in_caller != "never" else copy.deepcopy(node)
 
     def sender(self, replica: Replica) -> Callable[[Message], None]:
         return functools.partial(self.router.receive, replica)
@@ -115,7 +136,7 @@ class InlineSession:
             self.router.abandon()
             for replica, interceptor in self.live.items():
                 self._as(replica, interceptor.close)
-        return [*self.router.caller.mail, Ended(self.router.broken)]
+        return [*self.router.caller.mail, Closed(self.router.broken)]
 
     def _as(self, replica: Replica, action: Callable[[], object]) -> None:
         """Run with the replica's own global generators, as a process would, and leave the caller's alone."""

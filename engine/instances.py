@@ -42,17 +42,17 @@ class Instances(dict[int, Node[Any, Any]]):
     """The instances that are part of this epoch, by key group. Without groups there is only number 0."""
 
     def __init__(self, node: Node[Any, Any], ctx: Context, classes: Classes, owns_generators: bool) -> None:
-        self._template = node
+        self.template = node
         self._ctx = ctx
         self._classes = classes
-        self._owns_generators = owns_generators
+        self.owns_generators = owns_generators
         self.grouped = node.node_options.key is not None and not node.stateless
         self._opened: dict[int, Node[Any, Any]] = {}
         self._fresh_states: dict[int, bytes] = {}
 
     def __missing__(self, group: int) -> Node[Any, Any]:
         if group not in self._opened:
-            node = self._opened[group] = copy.deepcopy(self._template) if self.grouped else self._template
+            node = self._opened[group] = copy.deepcopy(self.template) if self.grouped else self.template
             try:
                 node.open(self._ctx)
             except BaseException:
@@ -60,21 +60,21 @@ class Instances(dict[int, Node[Any, Any]]):
                 raise
             if not node.stateless:
                 self._fresh_states[group] = self._classes.dumps(node.snapshot())
-        elif not self._template.stateless:
+        elif not self.template.stateless:
             self._opened[group].restore(self._classes.loads(self._fresh_states[group]))
         self[group] = self._opened[group]
         return self[group]
 
     def open(self) -> None:
         """Open one instance now, so that a fault in the set-up shows at once and counts against no item."""
-        if self._owns_generators:
+        if self.owns_generators:
             seed_generators(self._ctx, self._ctx.replica, 0)
         self.__missing__(self._ctx.replica % KEY_GROUPS if self.grouped else 0)
 
     def begin(self, snapshots: Iterable[bytes]) -> None:
         """Start an epoch, or go on with one from the snapshots of any number of replicas."""
         ctx = self._ctx
-        if self._owns_generators:
+        if self.owns_generators:
             seed_generators(ctx, ctx.replica)
         self.clear()
         generators = None
@@ -88,13 +88,13 @@ class Instances(dict[int, Node[Any, Any]]):
                     self[group] = instance
         if not self.grouped:
             _ = self[0]
-        if generators is not None and self._owns_generators:
+        if generators is not None and self.owns_generators:
             load_generators(generators)
 
     def snapshot(self) -> bytes:
         states = {group: self._classes.dumps(node.snapshot()) for group, node in self.items()}
         return pickle.dumps(
-            (self._ctx.replica, save_generators() if self._owns_generators else None, states), 5
+            (self._ctx.replica, save_generators() if self.owns_generators else None, states), 5
         )
 
     def commit(self, snapshots: Iterable[bytes]) -> None:

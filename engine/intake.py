@@ -1,14 +1,23 @@
 """How a node's input edges become one numbered stream."""
 
+import collections
+import functools
+import sys
 import zlib
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .edge import Edge, Error
 from .errors import GraphError
+from .node import MessageType
 from .plan import Spec
 from .runs import Indices, Run
+from .tasks import Task
+
+_READY = int(MessageType.DATA_IS_READY)
+_CARRIER = -1
 
 
 class Taken(NamedTuple):
@@ -16,6 +25,7 @@ class Taken(NamedTuple):
     columns: list[Run]
     claims: list[tuple[Edge, int]]
     """How many of the items came from each edge."""
+    event: tuple[int, int] | None = None
 
 
 class End(NamedTuple):
@@ -25,9 +35,15 @@ class End(NamedTuple):
 class Intake:
     """A source's input: nothing but positions."""
 
-    def __init__(self, spec: Spec, edges: list[Edge], seed: tuple[int, int]) -> None:
+    def __init__(self, spec: Spec, edges: list[Edge], outlets: list[Edge], seed: tuple[int, int]) -> None:
         self.spec = spec
         self.edges = edges
+        self.outlets = outlets
+        self.open: collections.deque[Task] = collections.deque()
+        """Taken, and not yet wholly passed on."""
+        self.admits: Callable[[], int] = lambda: sys.maxsize
+        """How many more items may enter the cycle that the node is part of."""
+        self.alarm: Callable[[float, Callable[[], object]], None] = lambda *_: None
         self.seed = seed
         self.closed = False
         """The node takes no more input."""
@@ -36,6 +52,14 @@ class Intake:
 
     def take(self, most: int) -> Taken | None:
         return Taken(most, [], [])
+
+    @property
+    def awaits_alarm(self) -> bool:
+        return False
+
+    def has_news(self) -> bool:
+        """Whether there is something to take that is no item."""
+        return False
 
     def end(self) -> End | None:
         """Whether no item will ever come. Every call of `take` comes after one of this."""
@@ -48,13 +72,16 @@ class _Any(Intake):
     def take(self, most: int) -> Taken | None:
         for _ in self.edges:
             self.state = (self.state + 1) % len(self.edges)
-            edge = self.edges[self.state]
-            if edge.runs:
-                count = len(edge.runs[0])
-                if count > most:
-                    count = -(count // (count // -most))  # equal slices, rather than a scrap at the end
-                return Taken(count, [edge.take(count)], [(edge, count)])
+            if self.edges[self.state].runs:
+                return self._take_from(self.state, most)
         return None
+
+    def _take_from(self, inlet: int, most: int) -> Taken:
+        edge = self.edges[inlet]
+        count = len(edge.runs[0])
+        if count > most:
+            count = -(count // (count // -most))  # equal slices, rather than a scrap at the end
+        return Taken(count, [edge.take(count)], [(edge, count)], self.spec.join and (_READY, inlet))
 
     def end(self) -> End | None:
         ended = True
@@ -64,6 +91,100 @@ class _Any(Intake):
             elif edge.error is not None:
                 return End(edge.error)
         return End() if ended else None
+
+
+class _Patient(_Any):
+    """One input, whose items count in groups. `state` is the size of the group that is not complete."""
+
+    _group = _overdue = 0
+    _timing = False
+
+    @property
+    def awaits_alarm(self) -> bool:
+        return self._timing and self._overdue != self._group
+
+    def take(self, most: int) -> Taken | None:
+        assert self.spec.join is not None and self.spec.join.patience is not None
+        size, patience_s = self.spec.join.patience
+        taken = None
+        if self.edges[0].runs:
+            taken = self._take_from(0, most)
+            completed, self.state = divmod(self.state + taken.size, size)
+            self._timing &= not completed
+        elif self._timing and self._overdue == self._group:
+            taken, self.state, self._timing = (
+                Taken(1, [], [], (int(MessageType.TIME_IS_UP), _CARRIER)),
+                0,
+                False,
+            )
+        if self.state and not self._timing:
+            self._timing, self._group = True, self._group + 1
+            self.alarm(patience_s, functools.partial(self._ring, self._group))
+        return taken
+
+    def _ring(self, group: int) -> None:
+        self._overdue = max(self._overdue, group)
+
+
+class _Loop(_Any):
+    """Items that come round go first, and new ones enter only while the cycle has room to turn."""
+
+    def take(self, most: int) -> Taken | None:
+        for inlet, edge in sorted(enumerate(self.edges), key=lambda entry: not entry[1].in_cycle):
+            if edge.runs and (count := most if edge.in_cycle else min(most, self.admits())) > 0:
+                return self._take_from(inlet, count)
+        return None
+
+    def end(self) -> End | None:
+        """An error from outside comes after the items that are still going round."""
+        if any(edge.in_cycle and edge.drained and edge.error for edge in self.edges):
+            return super().end()
+        return super().end() if all(edge.drained for edge in self.edges if edge.in_cycle) else None
+
+
+class _Messages(_Any):
+    """Items, and the other events: the start, each acknowledgement, and each input's end."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._acknowledged = [0] * len(self.outlets)
+        self._unstopped = set(range(len(self.edges))) or {_CARRIER}
+        self._started = False
+
+    def take(self, most: int) -> Taken | None:
+        if (news := self._news()) is None:
+            return super().take(most)
+        kind, number, count = news
+        if kind == MessageType.DATA_IS_USELESS:
+            count = min(most, count)
+            self._acknowledged[number] += count
+            number = self.outlets[number].port
+        elif kind == MessageType.STOP:
+            self._unstopped.remove(number)
+        self._started = True
+        return Taken(count, [], [], (int(kind), number))
+
+    def has_news(self) -> bool:
+        return not self.closed and self._news() is not None
+
+    def end(self) -> End | None:
+        end = super().end()
+        over = not self._unstopped and self._is_quiet() and self._news() is None
+        return end if over or (end is not None and end.error is not None) else None
+
+    def _is_quiet(self) -> bool:
+        return not self.open and all(edge.cancelled or not edge.load for edge in self.outlets)
+
+    def _news(self) -> tuple[MessageType, int, int] | None:
+        if not self._started:
+            return MessageType.START, _CARRIER, 1
+        for number, edge in enumerate(self.outlets):
+            if edge.finished > self._acknowledged[number]:
+                return MessageType.DATA_IS_USELESS, number, edge.finished - self._acknowledged[number]
+        for number in self._unstopped:
+            if self._is_quiet() if number == _CARRIER else self.edges[number].drained:
+                return MessageType.STOP, number, 1
+        return None
 
 
 class _All(Intake):
@@ -135,6 +256,9 @@ class _Draw(Intake):
         return np.take(racing, times[:, racing].argmin(axis=1))  # type: ignore[no-any-return]
 
 
-def make_intake(spec: Spec, edges: list[Edge], seed: tuple[int, int]) -> Intake:
-    rule = spec.join.rule if spec.join else "any"
-    return ({"any": _Any, "all": _All, "draw": _Draw}[rule] if edges else Intake)(spec, edges, seed)
+def make_intake(spec: Spec, edges: list[Edge], outlets: list[Edge], seed: tuple[int, int]) -> Intake:
+    rules = {"any": _Any if spec.cycle is None else _Loop, "all": _All, "draw": _Draw, "messages": _Messages}
+    kind = rules[spec.join.rule if spec.join else "any"] if edges or spec.takes_messages else Intake
+    if spec.join is not None and spec.join.patience is not None:
+        kind = _Patient
+    return kind(spec, edges, outlets, seed)

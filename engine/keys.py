@@ -24,6 +24,8 @@ _EPOCH = datetime.datetime(1970, 1, 1)
 
 
 def _stable_hash(key: Any) -> int:
+    if isinstance(key, np.datetime64 | np.timedelta64):  # equal moments in any unit
+        key = key.astype(f"{key.dtype.kind}8[us]")
     if isinstance(key, np.generic):
         key = key.item()
     match key:

@@ -36,7 +36,7 @@ def prepare(plan: Plan, steps: list[Step], classes: Classes, segments: dict[int,
 
 def environment(plan: Plan, seed: int) -> dict[str, str]:
     """The caller's environment, with defaults for what it leaves open."""
-    workers = sum(spec.options.workers for spec in plan.specs if spec.inlets or spec.options.workers > 1)
+    workers = sum(spec.options.replicas for spec in plan.specs if spec.inlets or spec.options.replicas > 1)
     threads = os.environ.get("OMP_NUM_THREADS", "").split(",")[0] or max(
         1, system.usable_cpus() // (workers or 1)
     )
@@ -61,7 +61,11 @@ def _ship(plan: Plan, number: int, step: Step, classes: Classes, segments: dict[
                 if inlet.stage == number and inlet.key_slot is not None:
                     key, _ = step.reader_keys[inlet.key_slot]
                     name = name if _can_ship(key) else reader.name
-        if name == spec.name and step.node.runs_in_caller == "if unpicklable" and spec.options.workers == 1:
+        options = spec.options
+        needs_no_process = options.replicas == 1 and not (
+            options.max_items or options.max_memory or options.timeout
+        )
+        if name == spec.name and step.node.runs_in_caller == "if unpicklable" and needs_no_process:
             return None
         raise GraphError(
             f"node {name!r} cannot be sent to another process: {error}. Make such things inside the "
@@ -82,11 +86,11 @@ def _assign_gpus(plan: Plan, visible: list[str]) -> dict[tuple[int, int], str]:
     devices = {}
     for number, spec in sorted(enumerate(plan.specs), key=lambda entry: -entry[1].options.gpus):
         gpus = spec.options.gpus
-        for replica in range(spec.options.workers if gpus else 0):
+        for replica in range(spec.options.replicas if gpus else 0):
             share = min(1.0, gpus)
             chosen = [device for device, left in free.items() if left > share - 1e-9][: math.ceil(gpus)]
             if len(chosen) < math.ceil(gpus):
-                wanted = sum(each.options.gpus * each.options.workers for each in plan.specs)
+                wanted = sum(each.options.gpus * each.options.replicas for each in plan.specs)
                 raise GraphError(
                     f"node {spec.name!r} cannot have its GPUs: the graph asks for {wanted:g}, "
                     f"and {len(visible)} are visible"

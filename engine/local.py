@@ -18,7 +18,7 @@ from .errors import WorkerDied
 from .interceptor import Interceptor
 from .launch import Launch, environment
 from .link import Link, pack
-from .messages import Close, Message
+from .messages import Close, Closed, Message
 from .pickling import Classes
 from .plan import Step
 from .stats import NodeStats
@@ -112,7 +112,7 @@ class LocalSession:
         if os.getpid() == self._owner:  # and not a fork of the caller
             with self._undo, contextlib.suppress(WorkerDied):
                 self.send(Close())
-                while not (last and type(last[-1]) is Close):
+                while not (last and type(last[-1]) is Closed):
                     last += self.receive(None)
         return last
 

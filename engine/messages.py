@@ -37,11 +37,14 @@ class Mark(NamedTuple):
     """Outputs published beyond those."""
     total: int | None = 0
     """All outputs published, or None if that is not known."""
+    first: int = 0
+    """For a stateless node: the input at which the run that gave them began."""
 
 
 class Start(NamedTuple):
     """The details of a BEGIN order."""
 
+    job: str
     epoch: int
     seed: int
     ports: frozenset[int]
@@ -59,6 +62,10 @@ class Order(NamedTuple):
     condemned: dict[int, Exception] | None = None
     """Positions of items that must fail without being run, because they kill the interceptor."""
     start: Start | None = None
+    event: tuple[int, int] | None = None
+    """A `MessageType`, and the number of the inlet or port that it concerns."""
+    careful: bool = False
+    """Run one call at a time, so that the item which kills the interceptor can be found."""
     sheds: int = 0
     """How many `Shed`s the router had had from this interceptor. Work from before the last one is void."""
 
@@ -100,6 +107,8 @@ class Published(NamedTuple):
     failure: Failure | None = None
     busy_s: float = 0.0
     private_bytes: int = 0
+    skipped: int | None = None
+    """The position of an input that has just become a dead letter."""
 
 
 class Blocked(NamedTuple):
@@ -128,6 +137,7 @@ class Begin(NamedTuple):
     """From the caller: abandon any epoch under way and start this one."""
 
     serial: int
+    job: str
     epoch: int
     seed: int
     iterated: bool
@@ -164,10 +174,16 @@ class Drained(NamedTuple):
     """To the caller: every node has ended, and the sinks wait for a last checkpoint."""
 
 
+class Closed(NamedTuple):
+    """To the caller, last of all: any error from setting up or closing a node."""
+
+    error: Failure | Exception | None
+
+
 class Ended(NamedTuple):
     error: Failure | Exception | None
 
 
 KINDS: tuple[type[tuple[Any, ...]], ...] = (Order, Credit, Cancel, Close, Published, Blocked, Shed, Broken)
-KINDS += (Begin, Pause, Commit, Began, Lettered, Restarted, Drained, Ended)
+KINDS += (Begin, Pause, Commit, Began, Lettered, Restarted, Drained, Ended, Closed)
 Message = tuple[Any, ...]

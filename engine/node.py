@@ -9,14 +9,19 @@ snapshot, and given the same items again.
 """
 
 import contextlib
+import contextvars
 import copy
 import dataclasses
+import enum
+import uuid
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, Self, TypeVar, Unpack
+from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar, Unpack
 
 import numpy as np
+
+from headrace.storage import HeadraceError
 
 from .options import NodeOptions, Options
 
@@ -64,12 +69,32 @@ class Join:
 
     `all` takes one from each, as a tuple; if `strict`, inputs of unequal length are an error. `any` takes
     whatever comes first. `draw` picks the input by `weights` and the seed; if `strict`, it ends as soon as it
-    picks an input that has ended.
+    picks an input that has ended. `messages` is `any` with a call for each other event too; see `Event`.
     """
 
-    rule: Literal["all", "any", "draw"]
+    rule: Literal["all", "any", "draw", "messages"]
     strict: bool = False
     weights: tuple[float, ...] = ()
+    patience: tuple[int, float] | None = None
+    """With `any`: a group size and seconds. A group that stays incomplete for so long is ended by TIME_IS_UP."""
+
+
+class MessageType(enum.IntEnum):
+    STOP = 1
+    DATA_IS_READY = 2
+    DATA_IS_USELESS = 3
+    START = 6
+    TIME_IS_UP = 7
+
+
+class Event(NamedTuple):
+    """Why `process` is called, for a node that takes its inputs by the rule `any` or `messages`."""
+
+    type: MessageType = MessageType.DATA_IS_READY
+    peer: str | None = None
+    """The node that sent the item, has processed one of ours, or has ended. None stands for the carrier."""
+    returns: bool = False
+    """The item comes back round a cycle that begins at this node's first port."""
 
 
 @dataclass
@@ -86,7 +111,7 @@ class Job:
 
 @dataclass
 class Context:
-    """Where a copy of a node runs. `epoch`, `seed` and `position` are current whenever they are read."""
+    """Where a copy of a node runs. `epoch`, `seed`, `event` and `position` are current whenever they are read."""
 
     name: str
     replica: int
@@ -95,6 +120,11 @@ class Context:
     epoch: int = 0
     seed: int = 0
     locate: Callable[[], int] = field(default=lambda: 0, repr=False)
+    inputs: tuple[str, ...] = ()
+    """The names of the nodes that feed this one."""
+    ports: tuple[str, ...] = ()
+    """Its outputs. For a node that takes messages these are the names of its readers."""
+    event: Event = Event()  # noqa: RUF009 - immutable
 
     @property
     def position(self) -> int:
@@ -107,6 +137,22 @@ class Context:
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=spawn_key))
 
 
+current_context: contextvars.ContextVar[Context] = contextvars.ContextVar("headrace context")
+current_position: contextvars.ContextVar[int] = contextvars.ContextVar("headrace position")
+"""Set for a concurrent call only."""
+
+
+def item_id() -> str:
+    """Inside a step: a UUID for this node's work on the item in hand, as an idempotency key.
+
+    It is the same on every retry, replay and resume, and differs between items, nodes, epochs and jobs.
+    """
+    ctx = current_context.get(None)
+    if ctx is None:
+        raise HeadraceError("item_id() can only be called inside a step")
+    return str(uuid.uuid5(uuid.NAMESPACE_OID, f"{ctx.job.id}/{ctx.epoch}/{ctx.position}/{ctx.name}"))
+
+
 class Node(Generic[In, Out]):
     """A step of a graph. A kind sets `stateless = True`, or defines `snapshot` and `restore`."""
 
@@ -116,6 +162,10 @@ class Node(Generic[In, Out]):
     input_limit: int | None = None
     """The node takes no more items than this in an epoch."""
     input_join: Join | None = None
+    in_waves: bool = False
+    """It sends as many outputs at once as its one edge holds, and then waits until all are processed."""
+    is_async: bool = False
+    """`apply` returns an awaitable."""
     single_worker: bool = False
     """The results would depend on the number of workers, so `workers` and `key` are refused."""
     survives_errors: bool = False

@@ -1,18 +1,23 @@
 """The options that every node takes."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal, TypedDict
 
 from .errors import GraphError
+from .system import usable_cpus
+
+RetryOn = type[BaseException] | tuple[type[BaseException], ...] | Callable[[BaseException], bool]
+_LONGEST_BACKOFF_S = 60.0
 
 
 class NodeOptions(TypedDict, total=False):
     """`Options` as keyword arguments: annotate a kind's `**options` with `Unpack[NodeOptions]`."""
 
     name: str | None
-    workers: int
+    workers: int | Literal["auto"]
     ordered: bool
     key: Callable[[Any], Any] | None
     buffer: int | None
@@ -23,12 +28,16 @@ class NodeOptions(TypedDict, total=False):
     max_memory: int | None
     max_items: int | None
     gpus: float
+    concurrency: int
+    rate: float | None
+    retry_on: RetryOn
+    backoff: float
 
 
 @dataclass(frozen=True)
 class Options:
     name: str | None = None
-    workers: int = 1
+    workers: int | Literal["auto"] = 1
     ordered: bool = True
     key: Callable[[Any], Any] | None = None
     buffer: int | None = None
@@ -39,13 +48,40 @@ class Options:
     max_memory: int | None = None
     max_items: int | None = None
     gpus: float = 0
+    concurrency: int = 1
+    rate: float | None = None
+    retry_on: RetryOn = BaseException
+    backoff: float = 0
+
+    @property
+    def replicas(self) -> int:
+        """The most workers that the node may have."""
+        return usable_cpus() if isinstance(self.workers, str) else self.workers
+
+    def retry_delay_s(self, error: BaseException, tries: int) -> float | None:
+        """How long to wait before the next try, after `tries` retries. None if there is to be none."""
+        wanted = self.retry_on
+        if tries >= self.retries or not (
+            isinstance(error, wanted) if isinstance(wanted, type | tuple) else wanted(error)
+        ):
+            return None
+        jitter = 1 + time.perf_counter() * 1e4 % 1 / 4  # so that workers do not come back in step
+        return min(max(_LONGEST_BACKOFF_S, self.backoff), self.backoff * 2.0 ** min(tries, 30)) * jitter
 
     @property
     def handles_errors(self) -> bool:
         return self.on_error == "skip" or self.retries > 0 or self.timeout is not None
 
     def check(self, node: str) -> None:
-        check_count(node, "workers", self.workers)
+        if self.workers != "auto":
+            check_count(node, "workers", self.workers)
+        elif self.key is not None or self.gpus or self.rate:
+            raise GraphError(f"{node}: key, gpus and rate need a number of workers, not 'auto'")
+        check_count(node, "concurrency", self.concurrency)
+        if (self.rate is not None and not self.rate > 0) or not self.backoff >= 0:
+            raise GraphError(f"{node}: rate must be positive, and backoff must not be negative")
+        if not self.retries and (self.backoff or self.retry_on is not BaseException):
+            raise GraphError(f"{node}: backoff and retry_on have no effect without retries=")
         check_count(node, "retries", self.retries, least=0)
         for option in ("buffer", "max_memory", "max_items"):
             if (value := getattr(self, option)) is not None:

@@ -29,8 +29,8 @@ _FIELD_BYTES = 12
 _LENT = -(1 << 62)
 _NUMBERS = frozenset({int, float, bool, type(None), complex, np.int64, np.int32, np.float64, np.float32})
 
-Waits = Generator[None, None, None]
-"""Work that yields whenever it needs a message from the router to go on."""
+Waits = Generator[Any, None, None]
+"""Work that yields None whenever it needs a message from the router to go on."""
 
 
 def _unchanging_bytes(field: object) -> int:
@@ -115,7 +115,7 @@ class Outbox:
         self.orders_started += 1
         self.on_active()
 
-    def take(self, outputs: Iterable[Any], other: Callable[[Any], Iterable[None]]) -> Waits:
+    def take(self, outputs: Iterable[Any], other: Callable[[Any], Iterable[Any]]) -> Waits:
         """Take small, flat values while there is room, copying those that could change. `other` gets the rest."""
         items, numbers, room = self.items, _NUMBERS, self._room
         try:
@@ -205,6 +205,8 @@ class Outbox:
                 self._append(None, DEAD_LETTER, bytes(len(self._reader_keys)), [])
             if ends_input:
                 self.ends.append(len(self.items))
+                if len(self.items) > self._sent:
+                    self._publish(RUNNING, skipped=letter["position"])
             self.flush()
 
     def end_inputs(self, count: int) -> None:
@@ -339,7 +341,7 @@ class Outbox:
         self.ends.clear()
         self._sent = 0
 
-    def _publish(self, outcome: int, failure: Failure | None = None) -> None:
+    def _publish(self, outcome: int, failure: Failure | None = None, skipped: int | None = None) -> None:
         first, count = self._sent, len(self.items)
         done, extra = self._mark(count)
         if self._replay is not None and self._replay.is_behind(done):
@@ -371,7 +373,20 @@ class Outbox:
         busy_s = self.busy_s if outcome else 0.0
         private = system.private_bytes() if outcome and self._spec.options.max_memory else 0
         self._send(
-            Published(outcome, done, extra, frame, ports, groups, origins, letters, failure, busy_s, private)
+            Published(
+                outcome,
+                done,
+                extra,
+                frame,
+                ports,
+                groups,
+                origins,
+                letters,
+                failure,
+                busy_s,
+                private,
+                skipped,
+            )
         )
 
     def _groups(self, items: list[Any], places: list[int]) -> tuple[bytes, ...]:

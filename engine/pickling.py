@@ -3,10 +3,11 @@
 A class from `__main__`, a notebook or a function body travels by value once, with the job. Items and snapshots
 refer to it by name, which is faster, and lets a resumed job use the class as it is defined now.
 
-Saved state names `named_class` and `_with_filename`, so these must keep their place and meaning.
+Saved state names `named_class`, `tensor_from_array` and `_with_filename`, so these must keep their place and meaning.
 """
 
 import functools
+import importlib
 import io
 import pickle
 import secrets
@@ -58,6 +59,8 @@ class _Shipper(cloudpickle.Pickler):  # type: ignore[misc]
         if type(obj) is np.ndarray and self._segments is not None and (place := sharing.locate(obj)):
             fd, self._segments[fd], reduction = place
             return reduction
+        if type(obj) is np.memmap and self._segments is not None and (mapped := sharing.locate_file(obj)):
+            return mapped
         if type(obj) is types.CodeType:  # cloudpickle drops the file's name, which tracebacks need
             return _with_filename, (obj.co_filename, *self.dispatch_table[types.CodeType](obj))
         if isinstance(obj, type | types.FunctionType):
@@ -164,6 +167,22 @@ def describe_array(array: np.ndarray[Any, Any]) -> tuple[tuple[int, ...], Any, A
     return array.shape, dtype.str if dtype.isbuiltin == 1 else dtype, "F" if array.flags.fnc else "C"
 
 
+def tensor_from_array(array: np.ndarray[Any, Any], dtype: object) -> object:
+    return importlib.import_module("torch").from_numpy(array).view(dtype)
+
+
+def _reduce_tensor(obj: Any) -> Reduction:
+    """A plain CPU tensor goes as an array. torch's own way copies it twice, with all of its storage."""
+    torch = sys.modules["torch"]
+    if type(obj) is not torch.Tensor or obj.requires_grad or vars(obj):
+        return None
+    try:
+        array = (obj.view(torch.int16) if obj.dtype is torch.bfloat16 else obj).numpy()
+    except (TypeError, RuntimeError):  # on a GPU, sparse, quantised
+        return None
+    return tensor_from_array, (array, obj.dtype)
+
+
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles items and state. Arrays load writable and with their own byte order."""
 
@@ -187,8 +206,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(obj, type):
             return self._classes.reduce(obj, super().reducer_override)
         if type(obj) is types.FunctionType:
-            return NotImplemented if obj is named_class else super().reducer_override(obj)
+            return (
+                NotImplemented
+                if obj is named_class or obj is tensor_from_array
+                else super().reducer_override(obj)
+            )
         if is_plain_array(obj) and obj.nbytes:
             shape, dtype, order = describe_array(obj)
             return np.ndarray, (shape, dtype, self.array_buffer(obj, order), 0, None, order)
+        if type(obj).__module__ == "torch" and (reduction := _reduce_tensor(obj)):
+            return reduction
         return NotImplemented

@@ -45,20 +45,21 @@ class Peer(Link):
         super().__init__(connection)
         self.on_readable = on_readable
         self.is_open = True
-        self.unsent = b""
+        self.unsent = bytearray()
         self._poller = poller
         poller._peers[connection.fileno()] = self
         poller._poll.register(connection, select.POLLIN)
 
     def write(self, data: bytes) -> None:
-        was_waiting, data = bool(self.unsent), self.unsent + data
+        unsent, was_waiting = self.unsent, bool(self.unsent)
+        unsent += data
         try:
-            sent = self.socket.send(data, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+            sent = self.socket.send(unsent, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
         except BlockingIOError:
             sent = 0
         except OSError:  # the peer is gone, which the reading side will see
-            sent = len(data)
-        self.unsent = data[sent:]
+            sent = len(unsent)
+        del unsent[:sent]
         if was_waiting != bool(self.unsent):
             self._poller._poll.modify(self.socket, select.POLLIN | (select.POLLOUT if self.unsent else 0))
 

@@ -9,7 +9,7 @@ class Replay:
 
     def __init__(self, node: str, mark: Mark, spans_inputs: bool) -> None:
         self._node = node
-        self._done, self._extra, self._total = mark
+        self._done, self._extra, self._total, _ = mark
         self._spans_inputs = spans_inputs
         """The mark may come from `process_frame`, whose outputs are not tied to single inputs."""
         self._dropped = 0

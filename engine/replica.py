@@ -27,6 +27,10 @@ class Replica:
         """None while no interceptor is there."""
         self.progress = 0
         """Rises whenever the replica achieves something new."""
+        self.suspect = False
+        """Its last interceptor may have been killed by an item."""
+        self.dormant = False
+        """It has not been needed yet."""
         self.vacate()
 
     def vacate(self) -> None:

@@ -52,6 +52,10 @@ class Record:
         self._progress = self._weight = self.deaths = 0
         self._blame: dict[int, int] = {}
 
+    @property
+    def is_suspect(self) -> bool:
+        return self._weight > _PROMPT_RESTARTS
+
     def judge(self, death: Death) -> Restart | None:
         """None means that the replica is in a crash loop."""
         outside = death.code in _FROM_OUTSIDE

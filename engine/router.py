@@ -5,12 +5,15 @@ messages and exits, calls `settle`, and delivers the mail.
 """
 
 import dataclasses
+import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
 from . import cuts
 from .arena import Arena
+from .cycles import Cycle, find_cycles
 from .edge import Edge, Error
 from .errors import StuckError, TooManyErrors
 from .intake import make_intake
@@ -34,13 +37,16 @@ from .messages import (
     Start,
 )
 from .pace import Pace
-from .plan import Plan, Spec
+from .plan import CALLER, Plan, Spec
 from .replica import Replica
 from .runs import Region, Run
 from .stage import CANCELLED, ENDED, Counts, Stage
 from .stats import NodeStats
 
 _CALLER_DEPTH = 2
+_GROWTH_S = 0.05
+"""Less work than this is not worth a process."""
+_HEADROOM = 1.2
 
 
 class Router:
@@ -57,14 +63,21 @@ class Router:
         self._unused_regions: list[int] = []
         self._new_regions = itertools.count(1)
         gauges = itertools.count()
-        self._specs = (*plan.specs, Spec("the caller", is_end=True, depth=_CALLER_DEPTH))
+        self._specs = (*plan.specs, Spec(CALLER, is_end=True, depth=_CALLER_DEPTH))
         self.replicas = [
             [
                 Replica(stage, n, next(gauges), plan.window_bytes, self.wake)
-                for n in range(spec.options.workers)
+                for n in range(spec.options.replicas)
             ]
             for stage, spec in enumerate(self._specs)
         ]
+        for spec, replicas in zip(self._specs, self.replicas, strict=True):
+            for replica in replicas[1:]:
+                replica.dormant = spec.grows
+        self.unborn = [replica for replica in self.interceptors() if not replica.dormant]
+        """The replicas for which the driver is to start a first interceptor."""
+        self.alarms: list[tuple[float, Callable[[], object]]] = []
+        """What the driver is to call after so many seconds."""
         self.caller = self.replicas[-1][0]
         self.caller.region = self._region()
         self._paces = [Pace(plan.window_bytes) for _ in self._specs]
@@ -72,7 +85,8 @@ class Router:
 
         self.stages: list[Stage] = []
         self._ends: list[Stage] = []
-        self._begin = Begin(0, epoch, seed, False, None)
+        self._cycles: dict[int, Cycle] = {}
+        self._begin = Begin(0, plan.job.id, epoch, seed, False, None)
         self._letters: list[dict[str, Any]] = []
         self._uncommitted: list[list[Run]] = []
         self.broken: Error | None = None
@@ -98,9 +112,7 @@ class Router:
 
     def condemn(self, replica: Replica, position: int, error: Exception) -> None:
         """Before `exited`: have the next interceptor fail the item in hand without running it."""
-        part = replica.orders[0]
-        part.condemned = {**(part.condemned or {}), position: error}
-        part.mark = part.mark._replace(total=None)
+        replica.orders[0].condemn(position, error)
 
     def item_in_hand(self, replica: Replica, position: int) -> bool:
         part = replica.orders[0] if replica.orders else None
@@ -120,6 +132,7 @@ class Router:
             replica.held_up = True
             if not replica.orders[0].stale:
                 self.stages[replica.stage].shed(replica, *message)
+                self._grow(replica.stage, message.busy_s)
                 self.wake(replica.stage)
         elif type(message) is Broken:
             self.break_down(message.failure)
@@ -150,6 +163,8 @@ class Router:
             stage, _ = dirty.popitem()
             if stage < len(self.stages):
                 self.stages[stage].advance()
+                if (number := self.stages[stage].spec.cycle) is not None:
+                    self._cycles[number].review(self.stages)
         if self.running:
             self._review()
 
@@ -208,7 +223,7 @@ class Router:
             unread = sum(replica.unread_bytes for replica in replicas)
             live = sum(replica.region.live_bytes for replica in replicas if replica.region)
             stats[spec.name] = NodeStats(
-                workers=len(replicas),
+                workers=sum(not replica.dormant for replica in replicas),
                 is_source=not spec.inlets,
                 total=None if spec.inlets else spec.limit,
                 queued=sum(edge.queued for edge in self.stages[number].intake.edges) if self.stages else 0,
@@ -239,7 +254,18 @@ class Router:
             replica.held_up = False
         if not part.stale:
             self.stages[replica.stage].receive(replica, part, message, run)
+            if message.outcome:
+                self._grow(replica.stage, 0.0)
         self.wake(replica.stage)
+
+    def _grow(self, stage: int, unfinished_s: float) -> None:
+        """Give a node with `workers="auto"` as large a share of the CPUs as it has of all the work so far."""
+        if self._specs[stage].grows and (busy_s := self.counts[stage].busy_s + unfinished_s) > _GROWTH_S:
+            share = busy_s / (sum(counts.busy_s for counts in self.counts) + unfinished_s)
+            for replica in self.replicas[stage][: math.ceil(len(self.replicas[stage]) * share * _HEADROOM)]:
+                if replica.dormant:
+                    replica.dormant = False
+                    self.unborn.append(replica)
 
     def _begin_epoch(self, begin: Begin) -> None:
         self.abandon()
@@ -253,15 +279,13 @@ class Router:
             return
         self.stages = self._make_stages(begin)
         self._ends = [stage for stage in self.stages if stage.spec.is_end]
+        self._cycles = find_cycles(self.stages, self.wake)
         if begin.saved:
             region = self._region()
             for stage in self.stages:
-                saved = (
-                    begin.saved["nodes"].get(stage.spec.name)
-                    if stage.replicas[0] is not self.caller
-                    else None
-                )
-                cuts.load(stage, saved or begin.saved["caller"], region, self._arena)
+                is_caller = stage.replicas[0] is self.caller
+                saved = begin.saved["caller"] if is_caller else begin.saved["nodes"][stage.spec.name]
+                cuts.load(stage, saved, region, self._arena)
         for number, stage in enumerate(self.stages):
             for replica in stage.replicas:
                 stage.seat(replica)
@@ -280,7 +304,6 @@ class Router:
                     inlet,
                     n,
                     f"{specs[inlet.stage].name!r} -> {spec.name!r}",
-                    spec.options.buffer,
                     len(replicas),
                 )
                 for inlet in spec.inlets
@@ -290,11 +313,10 @@ class Router:
         stages = []
         for n, spec in enumerate(specs):
             outlets = [edge for inputs in edges for edge in inputs if edge.writer == n]
-            intake = make_intake(spec, edges[n], (begin.seed, begin.epoch))
-            start = Start(begin.epoch, begin.seed, frozenset(edge.port for edge in outlets))
-            stages.append(
-                Stage(spec, self.replicas[n], intake, outlets, self._paces[n], self.counts[n], start, self)
-            )
+            intake = make_intake(spec, edges[n], outlets, (begin.seed, begin.epoch))
+            intake.alarm = functools.partial(_set_alarm, self.alarms, self.wake, n)
+            start = Start(begin.job, begin.epoch, begin.seed, frozenset(edge.port for edge in outlets))
+            stages.append(Stage(self.replicas[n], intake, self._paces[n], self.counts[n], start, self))
         return stages
 
     def _commit(self) -> None:
@@ -310,12 +332,17 @@ class Router:
                 return
         if all(stage.phase == ENDED for stage in self._ends):
             self._wind_up()
-        elif not self.paused and not any(
-            replica.region is None or replica.closing or (replica.orders and replica.blocked is None)
-            for replicas in reversed(self.replicas)
-            for replica in replicas
-        ):
+        elif not self.paused and self._stands_still():
             self._end(next((stage.error for stage in self.stages if stage.error), None) or self._stuck())
+
+    def _stands_still(self) -> bool:
+        for replicas in reversed(self.replicas):
+            for replica in replicas:
+                if replica.orders and replica.blocked is None:
+                    return False
+                if replica.closing or (replica.region is None and not replica.dormant):
+                    return False
+        return not any(stage.intake.awaits_alarm for stage in self.stages)
 
     def _wind_up(self) -> None:
         """All items are through. Have the sinks commit, after a last checkpoint if the job takes them."""
@@ -348,3 +375,13 @@ class Router:
             f"the graph cannot progress: {full}, while nothing comes on {empty}. Branches that meet again must "
             "yield equally many items, and `buffer` and `memory` must cover how far one runs ahead"
         )
+
+
+def _set_alarm(
+    alarms: list[tuple[float, Callable[[], object]]],
+    wake: Callable[[int], None],
+    stage: int,
+    delay_s: float,
+    ring: Callable[[], object],
+) -> None:
+    alarms.append((delay_s, lambda: (ring(), wake(stage))))  # type: ignore[func-returns-value]

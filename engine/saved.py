@@ -70,6 +70,7 @@ class Identity:
             "seed": seed,
             "epoch": epoch,
             "cut": cut,
+            "job": job.id,
             "pinned": {} if job.finished else dict(job.pinned),
         }
 

@@ -24,4 +24,4 @@ class Session(Protocol):
         """A cut, whose runs can be read while the context lasts."""
 
     def close(self) -> list[Message]:
-        """Stop everything, and return the last messages. The last `Ended` has any error of a node's set-up."""
+        """Stop everything, and return the last messages. The very last is `Closed`."""

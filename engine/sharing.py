@@ -5,6 +5,7 @@ as its place there, and the job's processes inherit the file's descriptor under 
 """
 
 import functools
+import mmap
 import os
 import weakref
 from typing import Any
@@ -31,6 +32,20 @@ def locate(array: npt.NDArray[Any]) -> tuple[int, npt.NDArray[np.uint8], tuple[A
         if 0 <= (offset := array.ctypes.data - segment.ctypes.data) < len(segment):
             return fd, segment, (_view, (fd, offset, array.shape, array.dtype, array.strides))
     return None
+
+
+def locate_file(array: "np.memmap[Any, Any]") -> tuple[Any, ...] | None:
+    """If the array maps a file that others can open, a reduction that maps it again."""
+    whole = array.base if isinstance(array.base, np.memmap) else array
+    if not (isinstance(whole.base, mmap.mmap) and whole.mode != "c" and os.path.isfile(whole.filename or "")):
+        return None
+    offset = whole.offset + array.ctypes.data - whole.ctypes.data
+    mode = "r+" if array.flags.writeable else "r"
+    return _file_view, (whole.filename, mode, offset, array.shape, array.dtype, array.strides)
+
+
+def _file_view(path: str, mode: Any, offset: int, shape: tuple[int, ...], dtype: Any, strides: Any) -> Any:
+    return np.ndarray(shape, dtype, np.memmap(path, np.uint8, mode), offset, strides)
 
 
 @functools.cache

@@ -1,15 +1,17 @@
 """The production router and interceptors under a scheduler that is as unkind as its random generator."""
 
 import collections
+import copy
 import random
 from collections.abc import Callable
 from typing import Any
 
 from .carrier import Carrier
 from .flow import Flow
+from .graph import Graph
 from .inline import InlineSession
 from .messages import Message, Published, Shed
-from .node import Out
+from .node import Node, Out
 from .replica import Replica
 from .session import Session
 
@@ -21,9 +23,12 @@ class Simulation(InlineSession):
     them. The time that an order took is drawn too, so tasks come in all sizes and snapshots at all moments.
     """
 
-    def __init__(self, *arguments: Any, draw: random.Random, crashes: int) -> None:
+    def __init__(self, *arguments: Any, draw: random.Random, crashes: int, crash_at: int | None) -> None:
+        """`crashes` come at random. At turn `crash_at` every interceptor crashes."""
         self.draw = draw
         self.crashes_left = crashes
+        self._crash_at = crash_at
+        self.turns = 0
         self._on_the_way: dict[Replica, collections.deque[Message]] = {}
         super().__init__(*arguments)
 
@@ -39,9 +44,10 @@ class Simulation(InlineSession):
 
         return send
 
-    def moves(self) -> list[Callable[[], None]]:
+    def moves(self) -> list[Callable[[], object]]:
         """All that could happen next, apart from a crash."""
-        moves: list[Callable[[], None]] = []
+        self.follow_router()
+        moves: list[Callable[[], object]] = [self.ring] if self.alarms else []
         for replica, interceptor in self.live.items():
             if queue := self._on_the_way[replica]:
                 moves.append(lambda r=replica, q=queue: self.router.receive(r, q.popleft()))  # type: ignore[misc]
@@ -52,6 +58,10 @@ class Simulation(InlineSession):
         return moves
 
     def turn(self) -> bool:
+        self.turns += 1
+        if self.turns - 1 == self._crash_at:
+            for replica in list(self.live):
+                self.crash(replica)
         if self.crashes_left and self.draw.random() < 0.05:
             self.crashes_left -= 1
             self.crash(self.draw.choice(list(self.live)))
@@ -63,8 +73,16 @@ class Simulation(InlineSession):
 
     def crash(self, replica: Replica) -> None:
         self.router.counts[replica.stage].restarts += 1
+        if (calls := self.live[replica]._calls) is not None:
+            calls.close()
         self.replace(replica)
         self.router.settle()
+
+    def copy_of(self, node: Node[Any, Any]) -> Node[Any, Any]:
+        """As in a new process, so that state hidden in a stateless node is lost."""
+        if node.runs_in_caller != "never":
+            return copy.copy(node)
+        return self._classes.receive(self._classes.ship(node))  # type: ignore[no-any-return]
 
     def start(self, replica: Replica) -> None:
         super().start(replica)
@@ -97,12 +115,20 @@ class _Ticking(list[Any]):
 
 
 class SimulatedCarrier(Carrier[Out]):
-    def __init__(self, *flows: Flow[Out], draw: random.Random, crashes: int = 0, **options: Any) -> None:
+    def __init__(
+        self,
+        *flows: Flow[Out] | Graph,
+        draw: random.Random,
+        crashes: int = 0,
+        crash_at: int | None = None,
+        **options: Any,
+    ) -> None:
         super().__init__(*flows, inline=True, **options)
-        self._draw, self._crashes = draw, crashes
+        self._schedule: dict[str, Any] = {"draw": draw, "crashes": crashes, "crash_at": crash_at}
+        self.takes_messages = any(spec.takes_messages for spec in self._plan.specs)
         self.simulation: Simulation | None = None
 
     def _open_session(self, fences: list[int]) -> Session:
         arguments = self._plan, self._steps, self._classes, self._next_epoch, self._seed
-        self.simulation = Simulation(*arguments, draw=self._draw, crashes=self._crashes)
+        self.simulation = Simulation(*arguments, **self._schedule)
         return self.simulation

@@ -14,6 +14,7 @@ import numpy as np
 
 from .dispatch import Dispatcher
 from .edge import Edge, Error
+from .errors import GraphError
 from .intake import End, Intake
 from .keys import KEY_GROUPS
 from .messages import (
@@ -33,10 +34,9 @@ from .messages import (
     Start,
 )
 from .pace import Pace
-from .plan import Spec
 from .replica import Replica
 from .runs import Run
-from .tasks import NOBODY, Output, Part, Task
+from .tasks import NOBODY, SKIPPED, Output, Part, Task
 
 READING, FINISHING, ENDED, CANCELLED = range(4)
 """The phases of a stage."""
@@ -66,24 +66,22 @@ class Surroundings(Protocol):
 class Stage:
     def __init__(
         self,
-        spec: Spec,
         replicas: list[Replica],
         intake: Intake,
-        outlets: list[Edge],
         pace: Pace,
         counts: Counts,
         start: Start,
         router: Surroundings,
     ) -> None:
-        self.spec = spec
+        self.spec = intake.spec
         self.replicas = replicas
         self.intake = intake
-        self.outlets = outlets
+        self.outlets = intake.outlets
         self.pace = pace
         self.counts = counts
         self._start = start
         self._router = router
-        self._dispatcher = Dispatcher(spec, replicas, intake.edges, outlets, pace, router.post)
+        self._dispatcher = Dispatcher(replicas, intake, pace, router.post)
 
         self.phase = READING
         self.error: Error | None = None
@@ -93,7 +91,7 @@ class Stage:
         """The last snapshot of each replica."""
         self.kept: list[Task] = []
         """Passed on since `base`."""
-        self.open = self._dispatcher.open
+        self.open = intake.open
         self._shed: list[Task] = []
         """The open tasks that were handed back, in order."""
         self.backlog: collections.deque[Task] = collections.deque()
@@ -121,14 +119,15 @@ class Stage:
             if message.failure is not None:
                 self.fail(message.failure)
             return
-        done, _, total = part.mark
+        done, _, total, first = part.mark
         if part.kind != SNAPSHOT and (run is not None or message.done > done):
             total = None if total is None else total + (0 if run is None else len(run))
-            part.mark = Mark(message.done, message.extra, total)
-            self.counts.items_in += (
-                message.done - done if part.kind == WORK and message.outcome != STOPPED else 0
-            )
+            part.mark = Mark(message.done, message.extra, total, first)
+            if part.kind == WORK and (part.columns or not (part.event or message.outcome == STOPPED)):
+                self.counts.items_in += message.done - done
             replica.progress += 1
+            if message.skipped is not None and self.spec.stateful:
+                part.condemn(message.skipped, SKIPPED)
         if part.kind == SNAPSHOT:
             part.snapshot = run
             self.pace.snapshot_taken(run.frames[0].size if run else 0, message.busy_s)
@@ -161,7 +160,7 @@ class Stage:
             self.cancel()
         if self.error is not None or self.phase == CANCELLED:
             return
-        if self.open:
+        if self.open and not (self._dispatcher.wave and self._withholds(self._dispatcher.wave)):
             self._pass_on()
         if self.error is None and self.phase != ENDED:
             self._dispatch()
@@ -234,8 +233,8 @@ class Stage:
         for edge, count in part.claims:
             edge.load -= count
             edge.demand = (2 * len(self.replicas)) * self.pace.size
-            if edge.buffer is not None:
-                self._router.wake(edge.writer)
+            edge.finished += count
+            self._router.wake(edge.writer)
         options = self.spec.options
         replica.items_done += part.size
         replica.private_bytes = message.private_bytes
@@ -244,7 +243,7 @@ class Stage:
             self._retire(replica)
 
     def _retire(self, replica: Replica) -> None:
-        if self.phase == READING and not self.backlog:
+        if self.phase == READING and not self.backlog and replica.region is not None:
             replica.retiring = True
 
     def _pass_on(self) -> None:
@@ -285,11 +284,14 @@ class Stage:
         self.counts.items_out += len(run) - len(letters)
         for edge in self.outlets:
             if ports is None:
-                if edge.port == 0:
-                    edge.put(run[:])
-            elif len(places := np.flatnonzero(ports == edge.port)):
-                edge.put(run[places])
-            self._router.wake(edge.reader)
+                picked = run[: 0 if edge.port else None]
+            else:
+                picked = run[np.flatnonzero(ports == edge.port)]
+            if len(picked) and edge.ended:
+                self.fail(GraphError(f"an item was sent on {edge.label} after its cycle had ended"))
+            elif len(picked):
+                edge.put(picked)
+                self._router.wake(edge.reader)
         for letter in letters:
             self.counts.dead_letters += 1
             if (error := self._router.letter(letter)) is not None:
@@ -328,8 +330,7 @@ class Stage:
     def _dispatch_work(self) -> None:
         spec, intake = self.spec, self.intake
         while True:
-            end = End() if intake.closed or self.position == spec.limit else intake.end()
-            if end is not None:
+            if (end := self._input_end()) is not None:
                 self._end_input(end.error)
                 return
             if spec.stateful and not self.snapshotting and self.pace.wants_snapshot:
@@ -340,12 +341,10 @@ class Stage:
                 or (replica := self._dispatcher.free_replica()) is None
             ):
                 return
-            most = self._dispatcher.task_size(
-                replica, None if spec.limit is None else spec.limit - self.position
-            )
+            most = self._dispatcher.task_size(replica, self.position)
             if most <= 0 or (taken := intake.take(most)) is None:
                 return
-            task = Task(WORK, self.position, taken.size, taken.columns)
+            task = Task(WORK, self.position, taken.size, taken.columns, event=taken.event)
             if spec.keyed:
                 assert intake.edges[0].key_slot is not None
                 task.groups = taken.columns[0].groups(intake.edges[0].key_slot)
@@ -353,6 +352,13 @@ class Stage:
             self._assign(task, replica, taken.claims)
             for edge, _ in taken.claims:
                 self._router.wake(edge.writer)
+
+    def _input_end(self) -> End | None:
+        return End() if self.intake.closed or self.position == self.spec.limit else self.intake.end()
+
+    def _withholds(self, wave: int) -> bool:
+        is_whole = self.position % wave == 0 or self._input_end() is not None
+        return not is_whole or any(task.ending() is None for task in self.open)
 
     def _end_input(self, error: Error | None) -> None:
         if error is None and not self.intake.closed:

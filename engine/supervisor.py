@@ -23,7 +23,7 @@ from .child import run_child
 from .errors import ItemTimeout, WorkerDied
 from .launch import Launch
 from .link import Link, pack, pack_messages
-from .messages import Begin, Close, Ended, Restarted
+from .messages import Begin, Close, Closed, Restarted
 from .poller import Peer, Poller
 from .replica import Replica
 from .restarts import Death, Record
@@ -49,6 +49,7 @@ class _Process:
     reading_since: float = 0.0
     timed_out_at: int | None = None
     dismissed: bool = False
+    closing_s: float = 0.0
 
 
 class Supervisor:
@@ -76,20 +77,20 @@ class Supervisor:
 
     def run(self) -> None:
         router = self._router
-        for replica in router.interceptors():
-            self._start(replica)
+        self._follow_router()
         self._tick()
         while self._caller.is_open and (self._processes or not self._closing):
             self._poller.turn()
             router.settle()
+            while router.unborn or router.alarms:
+                self._follow_router()
+                router.settle()
             if self._cuts:
                 self._answer_cuts()
             self._deliver()
         if self._caller.is_open:
             with contextlib.suppress(OSError):
-                self._caller.socket.sendall(
-                    self._caller.unsent + pack_messages([Ended(router.broken), Close()])
-                )
+                self._caller.socket.sendall(self._caller.unsent + pack_messages([Closed(router.broken)]))
 
     def kill_all(self) -> None:
         for process in self._processes.values():
@@ -106,6 +107,12 @@ class Supervisor:
                         with contextlib.suppress(psutil.NoSuchProcess):
                             orphan.kill()
                     os.waitpid(-1, 0)
+
+    def _follow_router(self) -> None:
+        while self._router.unborn:
+            self._start(self._router.unborn.pop(0))
+        while self._router.alarms:
+            self._poller.later(*self._router.alarms.pop())
 
     def _deliver(self) -> None:
         router = self._router
@@ -135,7 +142,7 @@ class Supervisor:
             theirs.close()
         peer = Peer(self._poller, ours, functools.partial(self._read, replica))
         process = self._processes[replica] = _Process(replica, peer, pid, crash_log)
-        if self._specs[replica.stage].options.timeout is not None:
+        if self._specs[replica.stage].options.timeout is not None and not self._specs[replica.stage].is_async:
             self._check_timeout(process)
 
     def _leave_behind(self, ours: socket.socket) -> None:
@@ -161,7 +168,7 @@ class Supervisor:
                     self._router.break_down(
                         WorkerDied(f"the thread that feeds {self._label(replica)} has ended")
                     )
-            elif not (replica.closing or self._closing):
+            elif not self._closing:
                 self._poller.later(_BUSY_GRACE_S, lambda: self._kill(process))
 
     def _read_caller(self) -> None:
@@ -214,7 +221,9 @@ class Supervisor:
     def _answer_cuts(self) -> None:
         while self._cuts and (not self._router.snapshots_pending or time.monotonic() >= self._cuts[0][2]):
             peer, consumed, _ = self._cuts.pop(0)
-            if peer.is_open:
+            if self._closing:  # the epoch has been dropped
+                peer.close()
+            elif peer.is_open:
                 cut, held = self._router.cut(consumed)
                 peer.on_readable = functools.partial(lambda peer, _held: peer.close(), peer, held)
                 peer.write(pack(cut))
@@ -223,6 +232,10 @@ class Supervisor:
         if os.getppid() != self._caller_pid:  # the link may outlive the caller, in a child that it forked
             self._caller.close()
         self._router.commit_soon()
+        for process in self._processes.values():
+            process.closing_s += _TICK_S * process.replica.closing
+            if process.closing_s > _CLOSE_GRACE_S:
+                self._kill(process)
         self._poller.later(_TICK_S, self._tick)
 
     def _check_timeout(self, process: _Process) -> None:
@@ -290,11 +303,12 @@ class Supervisor:
         text = f"{self._label(replica)} " + (
             f"took longer than timeout={timeout_s}" if timed_out else str(death)
         )
-        text += "" if death.position is None else f" on item {position}"
+        text += "" if position < 0 else f" on item {position}"
         details = f"\n{last_words}" if last_words else ""
         restart = self._records[replica].judge(death)
         if restart is not None and restart.condemn:
             router.condemn(replica, position, (ItemTimeout if timed_out else WorkerDied)(text + details))
+        replica.suspect = self._records[replica].is_suspect and not timed_out
         router.exited(replica)
         if restart is None:
             deaths = self._records[replica].deaths
@@ -325,7 +339,7 @@ class Supervisor:
 
     def _label(self, replica: Replica) -> str:
         spec = self._specs[replica.stage]
-        return (f"worker {replica.index} of " if spec.options.workers > 1 else "") + f"node {spec.name!r}"
+        return (f"worker {replica.index} of " if spec.options.replicas > 1 else "") + f"node {spec.name!r}"
 
 
 def _is_stopped(pid: int | None) -> bool:

@@ -30,8 +30,16 @@ def _checked(result: int) -> int:
     return result
 
 
+def reserve_standard_descriptors() -> None:
+    """If standard input or output is closed, keep our files from taking its number."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+
+
 def anonymous_file(name: str, size: int = 0) -> int:
     """A sparse file in memory. It has no path, and the size of /dev/shm does not limit it."""
+    reserve_standard_descriptors()
     fd = os.memfd_create(name)
     os.fchmod(fd, 0o600)
     os.ftruncate(fd, size)

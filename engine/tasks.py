@@ -11,12 +11,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace.storage import HeadraceError
+
 from .edge import Edge, Error
 from .messages import DEAD_LETTER, DONE, RUNNING, Mark, Order, Start
 from .runs import Indices, Run
 
 NOBODY = -1
 _UNBEGUN = Mark()
+SKIPPED = HeadraceError("this item was skipped before")
+"""A stateful node must not process in a replay what it had skipped, even if it could now."""
 
 
 class Output(NamedTuple):
@@ -45,6 +49,7 @@ class Part:
     groups: bytes | None = None
     claims: Sequence[tuple[Edge, int]] = ()
     begin: Start | None = None
+    event: tuple[int, int] | None = None
 
     mark: Mark = _UNBEGUN
     given_before: bool = False
@@ -56,7 +61,7 @@ class Part:
     stale: bool = False
     """Nobody wants its outputs any more."""
 
-    def order(self, sheds: int) -> Order:
+    def order(self, careful: bool, sheds: int) -> Order:
         return Order(
             self.kind,
             tuple([column.selection() for column in self.columns]),
@@ -65,8 +70,14 @@ class Part:
             self.mark if self.given_before else None,
             self.condemned,
             self.begin,
+            self.event,
+            careful and self.given_before,
             sheds,
         )
+
+    def condemn(self, position: int, error: Exception) -> None:
+        self.condemned = {position: error, **(self.condemned or {})}
+        self.mark = self.mark._replace(total=None)
 
     def covers(self, position: int) -> bool:
         if self.picks is None:
@@ -83,8 +94,15 @@ class Task:
     groups: Indices | None = None
     mark: Mark = _UNBEGUN
     """How far its outputs have been passed on."""
+    event: tuple[int, int] | None = None
     parts: list[Part] = field(default_factory=list)
     input_bytes: int = 0
+    skipped_before: Sequence[int] = ()
+    """From a checkpoint: positions that became dead letters."""
+
+    def skipped(self) -> list[int]:
+        condemned = [position for part in self.parts for position in part.condemned or ()]
+        return [at for at in {*self.skipped_before, *condemned} if at < self.start + self.mark.done]
 
     def share_out(self, replica: int, workers: int, claims: Sequence[tuple[Edge, int]]) -> None:
         """Make the part for `replica` or, if keys decide, one for each replica that owns some of them."""
@@ -94,13 +112,16 @@ class Task:
             part = Part(
                 self.kind, replica, self.columns, self.start, self.size, claims=claims, mark=self.mark
             )
-            part.given_before = self.mark != _UNBEGUN
+            part.event, part.given_before = self.event, self.mark != _UNBEGUN
             self.parts = [part]
         else:
             self._split(workers)
             self.columns = [column.unleased() for column in self.columns]
             for part in self.parts:
                 part.claims = [(edge, part.size) for edge, _ in claims]
+        for position in self.skipped_before:
+            for part in self.parts:
+                part.condemn(position, SKIPPED)
 
     def divide(self, size: int) -> "Task":
         """Keep the first `size` inputs, and return the others as a task that nobody has yet."""
@@ -108,6 +129,7 @@ class Task:
         rest = Task(
             self.kind, self.start + size, self.size - size, [column[size:] for column in self.columns]
         )
+        rest.event = self.event
         rest.share_out(NOBODY, 1, part.claims)
         rest.input_bytes = self.input_bytes * rest.size // self.size
         self.input_bytes -= rest.input_bytes
@@ -119,7 +141,7 @@ class Task:
     def _split(self, workers: int) -> None:
         assert self.groups is not None
         owners = self.groups % workers
-        done, extra, _ = self.mark
+        done, extra, _, _ = self.mark
         for replica in np.unique(owners).tolist():
             picks = np.flatnonzero(owners == replica)
             columns = [column[picks] for column in self.columns]

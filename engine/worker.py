@@ -21,7 +21,7 @@ class _Ticker(threading.Thread):
 
     def run(self) -> None:
         outbox = self._interceptor.outbox
-        while self._needed.wait() and not self._stopped.is_set():
+        while not self._stopped.is_set() and self._needed.wait():
             started = outbox.orders_started
             if self._stopped.wait(_TICK_S):
                 return

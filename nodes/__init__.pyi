@@ -21,6 +21,9 @@ from .joins import Merge as Merge
 from .joins import Mix as Mix
 from .joins import Zip as Zip
 from .letters import ReadDeadLetters as ReadDeadLetters
+from .loader import Loader as Loader
+from .messages import Message as Message
+from .messages import MessageNode as MessageNode
 from .ordering import Dedup as Dedup
 from .ordering import Shuffle as Shuffle
 from .ordering import ShuffleRows as ShuffleRows
@@ -31,6 +34,14 @@ from .readers import ReadLines as ReadLines
 from .readers import ReadNpy as ReadNpy
 from .readers import ReadParquet as ReadParquet
 from .readers import ReadTFRecord as ReadTFRecord
+from .registry import find_kind as find_kind
+from .registry import kind_names as kind_names
+from .registry import register_kind as register_kind
+from .schedules import Amplifier as Amplifier
+from .schedules import Compute as Compute
+from .schedules import Cond as Cond
+from .schedules import Sink as Sink
+from .schedules import Start as Start
 from .sinks import Encoded as Encoded
 from .sinks import FileSink as FileSink
 from .sinks import SinkOptions as SinkOptions

@@ -3,14 +3,17 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
-from headrace.engine import Node, NodeOptions, check_count
+from headrace.engine import Context, GraphError, Join, MessageType, Node, NodeOptions, check_count
 
 from . import collate as collating
 from .columns import Columns
 
 
 class Batch(Node[Any, Any]):
-    """Lists of `n` items. `collate=True` stacks them into arrays; a function is called on each list."""
+    """Lists of `n` items. `collate=True` stacks them into arrays; a function is called on each list.
+
+    With `max_wait`, a batch goes out short when its first item has waited so many seconds.
+    """
 
     keeps_items = True
     draws_random = False
@@ -20,6 +23,7 @@ class Batch(Node[Any, Any]):
         n: int,
         collate: bool | Callable[[list[Any]], Any] = False,
         drop_last: bool = False,
+        max_wait: float | None = None,
         **options: Unpack[NodeOptions],
     ) -> None:
         super().__init__(**options)
@@ -28,14 +32,25 @@ class Batch(Node[Any, Any]):
         self._drop_last = drop_last
         self._items: list[Any] = []
         self.draws_random = callable(collate)
+        if max_wait is not None:
+            if not max_wait > 0:
+                raise GraphError(f"Batch: max_wait must be a positive number of seconds, not {max_wait!r}")
+            self.input_join = Join("any", patience=(self._n, max_wait))
+
+    def open(self, ctx: Context) -> None:
+        self._ctx = ctx
 
     def settings(self) -> Mapping[str, object]:
-        return {"n": self._n}
+        return {"n": self._n, "max_wait": self.input_join is not None}
 
     def process(self, item: Any) -> Iterable[Any]:
         return self.process_frame((item,))
 
     def process_frame(self, items: Sequence[Any]) -> Iterator[Any]:
+        if self.input_join is not None and self._ctx.event.type is MessageType.TIME_IS_UP:
+            waiting, self._items = self._items, []
+            yield self._collate(waiting)
+            return
         self._items += items
         if len(self._items) >= self._n:
             waiting, whole = self._items, len(self._items) // self._n * self._n

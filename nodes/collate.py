@@ -31,11 +31,10 @@ def collate(items: Sequence[Any], what: str = "the item") -> Any:
         fields = [collate(column, f"{what}[{n}]") for n, column in enumerate(zip(*items, strict=True))]
         return type(first)(*fields) if hasattr(first, "_fields") else tuple(fields)
     if len(kinds) == 1 and dataclasses.is_dataclass(first) and not isinstance(first, type):
-        batch = object.__new__(type(first))
-        for field in dataclasses.fields(first):
-            column = [getattr(item, field.name) for item in items]
-            object.__setattr__(batch, field.name, collate(column, f"{what}.{field.name}"))
-        return batch
+        names = [field.name for field in dataclasses.fields(first)]
+        return _instance(
+            type(first), {n: collate([getattr(item, n) for item in items], f"{what}.{n}") for n in names}
+        )
     return list(items)
 
 
@@ -50,9 +49,20 @@ def uncollate(batch: Any) -> Iterable[Any]:
     if isinstance(batch, tuple) and _is_collated(batch):
         rows = zip(*map(uncollate, batch), strict=True)
         return (type(batch)(*row) for row in rows) if hasattr(batch, "_fields") else rows
+    if dataclasses.is_dataclass(batch):
+        columns = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
+        return (_instance(type(batch), row) for row in uncollate(columns))
     if isinstance(batch, str | bytes):
         raise TypeError(f"a batch is a list, an array or Columns, not {type(batch).__name__}")
     return batch  # type: ignore[no-any-return]
+
+
+def _instance(kind: type, fields: Mapping[str, Any]) -> Any:
+    """A dataclass instance, made without the checks that its constructor applies to single values."""
+    instance: Any = object.__new__(kind)
+    for name, value in fields.items():
+        object.__setattr__(instance, name, value)
+    return instance
 
 
 def _is_collated(value: Any) -> bool:

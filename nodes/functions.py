@@ -1,8 +1,9 @@
 """The kinds that call a user's function on each item."""
 
 import copy
+import inspect
 from collections.abc import Callable, Iterable
-from typing import Any, Generic, TypeVar, Unpack
+from typing import Any, Generic, Self, TypeVar, Unpack
 
 from headrace.engine import SKIP, Context, GraphError, Node, NodeOptions, Transform
 
@@ -27,10 +28,6 @@ class Setup(Generic[Out]):
             self._built.append(self.factory(*self._args, **self._kwargs))
         return self._built[0]
 
-    def __deepcopy__(self, memo: object) -> "Setup[Out]":
-        """The key groups of one interceptor share what was built, unless it has state."""
-        return copy.copy(self) if has_state(self) else self
-
     def __reduce__(self) -> tuple[Any, ...]:
         return Setup, (self.factory,), {"_args": self._args, "_kwargs": self._kwargs}
 
@@ -44,6 +41,13 @@ def has_state(fn: object) -> bool:
     return hasattr(owner, "snapshot") and hasattr(owner, "restore")
 
 
+def _is_async(fn: Any) -> bool:
+    kind = fn.factory if isinstance(fn, Setup) else type(fn)
+    return inspect.iscoroutinefunction(fn) or (
+        isinstance(kind, type) and inspect.iscoroutinefunction(kind.__call__)
+    )
+
+
 class Calling(Node[In, Out]):
     """A base for kinds around one function. It may be a `Setup`, and have `snapshot` and `restore`."""
 
@@ -54,7 +58,16 @@ class Calling(Node[In, Out]):
         self.fn = fn
         self._rng = rng
         self.stateless = not has_state(fn)
+        self.is_async = _is_async(fn)
         self.survives_errors = getattr(fn.factory if isinstance(fn, Setup) else fn, "survives_errors", False)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A function without state may hold large data, which the key groups of an interceptor share."""
+        if not has_state(self.fn):
+            memo[id(self.fn)] = self.fn
+        twin = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     def default_name(self) -> str:
         fn = self.fn.factory if isinstance(self.fn, Setup) else getattr(self.fn, "func", self.fn)
@@ -63,8 +76,8 @@ class Calling(Node[In, Out]):
 
     def open(self, ctx: Context) -> None:
         self._built = fn = build(self.fn)
-        if has_state(fn) and not has_state(self.fn):
-            raise GraphError("what the Setup built has snapshot() and restore(); give Setup its class itself")
+        if (has_state(fn), _is_async(fn)) != (has_state(self.fn), self.is_async):
+            raise GraphError("what the Setup built has state or is async; give Setup its class itself")
         self.call: Callable[..., Any] = (
             (lambda *args: fn(*args, ctx.rng(0, ctx.position))) if self._rng else fn
         )
@@ -95,7 +108,12 @@ class Filter(Calling[In, In], Transform[In, In]):
     """Keeps the items for which `fn(item)` is true."""
 
     def apply(self, item: In) -> In:
+        if self.is_async:
+            return self._awaited(item)  # type: ignore[return-value]
         return item if self.call(item) else SKIP
+
+    async def _awaited(self, item: In) -> In:
+        return item if await self.call(item) else SKIP
 
 
 class FlatMap(Calling[In, Out]):
@@ -110,7 +128,7 @@ class FlatMap(Calling[In, Out]):
         return iter(self.call(item))  # type: ignore[no-any-return]
 
 
-class _Folding(Calling[In, Out]):
+class Folding(Calling[In, Out]):
     """Keeps one state for each key. Each starts as a copy of `initial`."""
 
     def __init__(
@@ -134,7 +152,7 @@ class _Folding(Calling[In, Out]):
         super().restore(state[1])
 
 
-class Scan(_Folding[In, Out], Transform[In, Out]):
+class Scan(Folding[In, Out], Transform[In, Out]):
     """`fn(state, item)` returns `(state, output)`."""
 
     def apply(self, item: In) -> Out:
@@ -143,7 +161,7 @@ class Scan(_Folding[In, Out], Transform[In, Out]):
         return output  # type: ignore[no-any-return]
 
 
-class Reduce(_Folding[In, Out]):
+class Reduce(Folding[In, Out]):
     """Emits the last `state = fn(state, item)` at the end; with a key, `(key, state)` for each key."""
 
     def process(self, item: In) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeVar, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
 from headrace.engine import (
     SKIP,
@@ -13,6 +13,7 @@ from headrace.engine import (
     EndOfStream,
     Flow,
     GraphError,
+    Job,
     Many,
     Node,
     NodeOptions,
@@ -22,6 +23,8 @@ from headrace.engine import (
     Transform,
     check_contract,
 )
+
+from .functions import Folding
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -65,14 +68,24 @@ class Fuse(Node[In, Out]):
         for step in steps:
             who = f"{step.default_name()} in a Fuse"
             check_contract(step, who)
-            if dataclasses.replace(step.node_options, name=None) != Options():
+            if step.is_async or (
+                isinstance(step, Folding) and (step.node_options.key or self.node_options.key)
+            ):
+                raise GraphError(
+                    f"{who}: an async step, or one with a state for each key, needs its own node"
+                )
+            if dataclasses.replace(step.node_options, name=None, borrow=False) != Options():
                 raise GraphError(f"{who} has options; give them to the Fuse")
             if (
                 isinstance(step, Flow)
                 or not step.outputs
+                or step.input_join
+                or type(step).commit is not Node.commit
                 or (len(step.outputs) > 1 and step is not steps[-1])
             ):
-                raise GraphError(f"{who}: a source, a sink or a step with named outputs needs its own node")
+                raise GraphError(
+                    f"{who}: a source, a sink, a join or a step with named outputs needs its own node"
+                )
         self.outputs = steps[-1].outputs
         self.stateless = all(step.stateless and step.input_limit is None for step in steps)
         self.single_worker = any(step.single_worker for step in steps)
@@ -81,6 +94,16 @@ class Fuse(Node[In, Out]):
 
     def settings(self) -> Mapping[str, object]:
         return {"steps": [(type(step).__name__, dict(step.settings())) for step in self.chain.nodes]}
+
+    def with_options(self, **options: Unpack[NodeOptions]) -> Self:
+        return type(self)(self.chain, **{**vars(self.node_options), **options})
+
+    @contextlib.contextmanager
+    def claim(self, job: Job) -> Iterator[None]:
+        with contextlib.ExitStack() as claims:
+            for step in self.chain.nodes:
+                claims.enter_context(step.claim(job))
+            yield
 
     def open(self, ctx: Context) -> None:
         self._steps = [(copy.copy if step.stateless else copy.deepcopy)(step) for step in self.chain.nodes]

@@ -1,8 +1,11 @@
 """`Source`: items from Python."""
 
+import dataclasses
+import datetime
 import itertools
 import os
 import threading
+import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
 from typing import Any, TypeVar, Unpack
@@ -53,7 +56,7 @@ class Source(SourceNode[T]):
             self.input_limit = len(items)  # type: ignore[arg-type]
         elif isinstance(items, Iterator):
             self._unspent = threading.Semaphore()  # shared by all copies of this node
-        if not self.stateless and self.node_options.workers > 1:
+        if not self.stateless and self.node_options.workers != 1:
             raise GraphError("Source can have several workers only for a range, list, tuple or array")
 
     def settings(self) -> Mapping[str, object]:
@@ -112,7 +115,11 @@ def _checksum(items: Any) -> int:
 
 
 def _stable(value: Any, depth: int) -> object:
-    if isinstance(value, str | bytes | int | float | os.PathLike):
+    if isinstance(value, np.ndarray | np.generic):
+        return _stable(np.ravel(value)[:: max(1, value.size // 20)].tolist(), 1)
+    if dataclasses.is_dataclass(value):
+        return _stable([getattr(value, field.name) for field in dataclasses.fields(value)], depth)
+    if isinstance(value, str | bytes | int | float | os.PathLike | datetime.date | uuid.UUID):
         return value[:1000] if isinstance(value, str | bytes) else str(value)
     if depth and isinstance(value, list | tuple | dict):
         parts = value.values() if isinstance(value, dict) else value

@@ -3,18 +3,19 @@
 import inspect
 import runpy
 import sys
+import typing
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
-from headrace.engine import Flow
+from headrace.engine import Flow, Graph
 
 _CONVERTED = {"int": int, "float": float, "Path": Path}
 
 
-def load_flows(file: Path, arguments: Sequence[str]) -> list[Flow[Any]]:
+def load_flows(file: Path, arguments: Sequence[str]) -> list[Flow[Any] | Graph]:
     """Run the file, but not as `__main__`, and take its `flow`."""
     sys.path.insert(0, str(file.resolve().parent))
     sys.argv = [str(file), *arguments]
@@ -27,7 +28,7 @@ def load_flows(file: Path, arguments: Sequence[str]) -> list[Flow[Any]]:
     elif arguments:
         raise click.UsageError(f"{arguments[0]} is no option, and `flow` in {file} is no function to take it")
     flows = list(found) if isinstance(found, list | tuple) else [found]
-    if not flows or not all(isinstance(flow, Flow) for flow in flows):
+    if not flows or not all(isinstance(flow, Flow | Graph) for flow in flows):
         raise click.UsageError(f"`flow` in {file} must give flows, which begin with a source, not {found!r}")
     return flows
 
@@ -51,6 +52,8 @@ def _bind(function: Callable[..., object], arguments: Sequence[str], file: Path)
         for name, given in call.arguments.items():
             if isinstance(given, str) and (kind := _type(parameters[name])):
                 call.arguments[name] = click.BOOL(given) if kind is bool else kind(given)
+            elif isinstance(given, tuple) and (kind := _type(parameters[name])):
+                call.arguments[name] = tuple(map(kind, given))
     except (TypeError, ValueError, StopIteration) as error:
         raise click.UsageError(
             f"flow{signature} in {file}: {str(error) or f'{word} needs a value'}"
@@ -63,4 +66,8 @@ def _type(parameter: inspect.Parameter) -> Any:
     declared = (
         parameter.annotation if parameter.annotation is not parameter.empty else type(parameter.default)
     )
-    return {**_CONVERTED, "bool": bool}.get(str(getattr(declared, "__name__", declared)))
+    options = [each for each in typing.get_args(declared) or [declared] if each is not type(None)]
+    name = (
+        str(getattr(options[0], "__name__", options[0])).removesuffix(" | None") if len(options) == 1 else ""
+    )
+    return {**_CONVERTED, "bool": bool}.get(name)

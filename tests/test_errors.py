@@ -196,6 +196,8 @@ def locked():
         (lambda s: Zip(s, [1]), "takes flows"),
         (lambda s: Mix(s, s, weights=[1]), "one positive weight for each"),
         (lambda s: s | Fuse(Map(int, workers=2)), "give them to the Fuse"),
+        (lambda s: s | Fuse(Map(int) | Scan(divmod, 0), key=int), "needs its own node"),
+        (lambda s: Source(iter([]), max_items=1), "fed from the caller"),
         (lambda s: s | Map(int, gpus=1, name="model"), "'model' cannot have its GPUs"),
     ],
 )

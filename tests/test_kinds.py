@@ -102,7 +102,9 @@ def test_collating_a_dataclass():
     class Row:
         n: float
 
-    assert run(Source([Row(1.0), Row(2.5)]) | Batch(2, collate=True))[0].n.tolist() == [1.0, 2.5]
+    flow = Source([Row(1.0), Row(2.5)]) | Batch(2, collate=True)
+    assert run(flow)[0].n.tolist() == [1.0, 2.5]
+    assert run(flow | Unbatch()) == [Row(1.0), Row(2.5)]
 
 
 def test_collating_never_cuts_strings():

@@ -300,3 +300,48 @@ def test_a_killed_workers_children_go_with_it(tmp_path):
     with Carrier(Source([1]) | Map(work)) as carrier:
         assert list(carrier) == [1]
         wait_until(lambda: not os.path.exists(f"/proc/{(tmp_path / 'child').read_text()}"))
+
+
+def test_an_item_that_fails_to_decode_once_loses_nothing(tmp_path):
+    def rebuild(n):
+        if n == 500 and first_time(tmp_path / "failed"):
+            raise OSError("try again")
+        return n
+
+    class Fragile(int):
+        def __reduce__(self):
+            return rebuild, (int(self),)
+
+    assert collect(Source(range(1000)) | Map(Fragile) | Map(int, retries=1)) == list(range(1000))
+
+
+def test_a_stateful_node_skips_in_a_replay_what_it_skipped_before(tmp_path):
+    def count(total, n):
+        if n == 5 and first_time(tmp_path / "failed"):
+            raise OSError("for a moment")
+        if n == 7 and first_time(tmp_path / "killed"):
+            die()
+        return total + 1, total + 1
+
+    count.survives_errors = True
+    assert collect(Source(range(10)) | Scan(count, 0, on_error="skip")) == list(range(1, 10))
+
+
+def test_a_generator_need_not_repeat_the_inputs_that_it_has_finished(tmp_path):
+    def some(n):
+        if n % 1000 == 999 and first_time(tmp_path / str(n)):
+            time.sleep(0.1)  # long enough for what came before to be published
+            die()
+        return [(n, copy) for copy in range(1 + os.urandom(1)[0] % 3)]
+
+    got = collect(Source(range(3000)) | FlatMap(some))
+    assert got == sorted(set(got)) and len({n for n, _ in got}) == 3000
+
+
+def test_a_keyed_node_is_recycled_while_a_worker_waits_to_restart(tmp_path):
+    def work(n):
+        if n == 20 and any(first_time(tmp_path / str(death)) for death in range(7)):
+            die()
+        return n
+
+    assert collect(Source(range(60)) | Map(work, key=int, workers=2, max_items=1)) == list(range(60))

@@ -5,12 +5,15 @@ import json
 import os
 import pickle
 import signal
+import threading
+from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
-from support import ROOT, collect, finished, is_gone, python, script, wait_until
+from support import ROOT, collect, finished, first_time, forever, is_gone, python, script, wait_until
 
-from headrace.engine import Carrier, Code, GraphError, StatusError, TooManyErrors
+from headrace.engine import Carrier, Code, GraphError, HeadraceError, StatusError, TooManyErrors
 from headrace.nodes import Batch, Filter, FlatMap, Map, ReadDeadLetters, Scan, Shuffle, Source, WriteJsonl
 
 ROWS = 30_000
@@ -313,3 +316,34 @@ def test_state_stored_by_format_1_still_resumes():
         whole = [batch.tolist() for batch in carrier]
         carrier.load_state_dict(pickle.loads((ROOT / "tests/stored/state-1.pickle").read_bytes()))
         assert [batch.tolist() for batch in carrier] == whole[100:]
+
+
+def test_closing_from_another_thread_is_no_finish(tmp_path):
+    def job():
+        hold = Map(lambda n: forever() if n == 500 and first_time(tmp_path / "held") else n)
+        flow = Source(range(1000)) | hold | WriteJsonl(tmp_path / "out")
+        return Carrier(flow, checkpoint=tmp_path / "state", checkpoint_every=0.001)
+
+    carrier = job()
+    closer = threading.Thread(target=lambda: (wait_until((tmp_path / "held").exists), carrier.close()))
+    closer.start()
+    with pytest.raises(HeadraceError, match="closed"):
+        carrier.run()
+    closer.join()
+    assert job().run().resumed
+    assert [int(line) for part in (tmp_path / "out").iterdir() for line in part.open()] == list(range(1000))
+
+
+def test_set_epoch_after_a_break_moves_the_state_on():
+    with Carrier(training(1), inline=True) as carrier:
+        next(iter(carrier))
+        carrier.set_epoch(5)
+        state, expected = carrier.state_dict(), list(carrier)
+        carrier.load_state_dict(state)
+        assert list(carrier) == expected
+
+
+@pytest.mark.parametrize("make", [np.int64, lambda n: np.full(3, n), lambda n: {"path": Path(str(n))}])
+def test_other_items_in_a_list_are_noticed(make):
+    with pytest.raises(StatusError, match="checksum of the items"):
+        Carrier(Source([make(1)])).load_state_dict(Carrier(Source([make(2)])).state_dict())

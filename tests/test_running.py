@@ -320,3 +320,11 @@ def test_a_slow_item_does_not_let_kept_input_pile_up():
         wait_until(has_stopped)
         assert edge_memory_bytes() < 60 << 20
         del items
+
+
+def test_a_pass_that_never_began_is_ended_by_the_next():
+    with Carrier(Source(range(9))) as carrier:
+        first, second = iter(carrier), iter(carrier)
+        with pytest.raises(HeadraceError, match="this pass has ended"):
+            next(first)
+        assert list(second) == list(range(9))

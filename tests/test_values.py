@@ -5,6 +5,7 @@ import dataclasses
 import datetime
 import decimal
 import fractions
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -231,3 +232,25 @@ def test_equal_keys_share_a_group_that_never_changes():
     ]
     with pytest.raises(TypeError, match="no hash that processes agree on"):
         group(object())
+
+
+def test_no_view_can_change_an_empty_array_once_it_is_emitted():
+    def refill(_):
+        array = empty((100, 100))
+        flat = array.reshape(-1)
+        for n in range(6):
+            flat[:] = n
+            yield array
+
+    assert [array[0, 0] for array in collect(Source([0]) | FlatMap(refill))] == list(range(6))
+
+
+def test_a_memory_map_is_opened_again_and_not_copied(tmp_path):
+    np.save(tmp_path / "rows.npy", np.arange(3_000_000).reshape(-1, 3))
+    rows = np.load(tmp_path / "rows.npy", mmap_mode="r")[5::200_000]
+    carrier = Carrier(
+        Source(rows)
+        | Map(lambda row: (row[1], "rows.npy" in Path("/proc/self/maps").read_text(), rows[0, 0]))
+    )
+    with carrier:
+        assert list(carrier) == [(row[1], True, 15) for row in rows]

@@ -1,0 +1,69 @@
+"""What a node must be like to enter a graph."""
+
+from typing import Any
+
+from .errors import GraphError
+from .flow import SourceNode
+from .messages import DEAD_LETTER
+from .node import Node, Transform, defines
+
+
+def check_contract(node: Node[Any, Any], who: str) -> None:
+    """Refuse a kind that breaks the contract, or options that it cannot honour."""
+    options = node.node_options
+    options.check(who)
+    if not defines(node, "process") or (isinstance(node, Transform) and not _applies(node)):
+        raise GraphError(f"{who}: {type(node).__name__} does not define process(item)")
+    if options.concurrency > 1 or node.is_async:
+        simple = isinstance(node, Transform) and type(node).process is Transform.process
+        if not (simple and node.stateless) or options.key is not None:
+            raise GraphError(
+                f"{who} cannot run calls concurrently: that takes a stateless Map or Filter without a key"
+            )
+    if options.borrow and node.keeps_items:
+        raise GraphError(f"{who} keeps its items, so it cannot borrow them")
+    if node.stateless:
+        if defines(node, "commit"):
+            raise GraphError(f"{who} defines commit(state), so it cannot be stateless")
+    elif not (defines(node, "snapshot") and defines(node, "restore")):
+        raise GraphError(
+            f"{who} must set stateless = True or define snapshot() and restore(state): "
+            "otherwise a restart would silently lose its state"
+        )
+    elif options.handles_errors and not node.survives_errors:
+        raise GraphError(
+            f"{who} is stateful, so on_error, retries and timeout need its kind to set survives_errors = True"
+        )
+
+
+def takes_messages(node: Node[Any, Any]) -> bool:
+    return node.input_join is not None and node.input_join.rule == "messages"
+
+
+def _applies(node: Transform[Any, Any]) -> bool:
+    return type(node).apply is not Transform.apply
+
+
+def check_placed(node: Node[Any, Any], who: str, inputs: int) -> None:
+    check_contract(node, who)
+    options = node.node_options
+    keyed = options.key is not None
+    if isinstance(node, SourceNode):
+        if inputs:
+            raise GraphError(f"{who} is a source, so it cannot come after another node")
+        if keyed or options.buffer is not None:
+            raise GraphError(f"{who} is a source: it has no input for key or buffer to apply to")
+    elif inputs > 1 and node.input_join is None:
+        raise GraphError(f"{who} cannot take {inputs} inputs")
+    elif not inputs and (node.input_join is None or (node.input_limit is None and not takes_messages(node))):
+        raise GraphError(f"{who} has no input")
+    if keyed and (node.input_join is not None or defines(node, "commit")):
+        raise GraphError(f"{who} cannot take a key")
+    if node.runs_in_caller == "always" and (options.max_items or options.max_memory or options.timeout):
+        raise GraphError(f"{who} is fed from the caller, so it cannot be recycled or timed out")
+    if node.single_worker and (options.workers != 1 or keyed):
+        raise GraphError(f"{who} runs on one worker, without a key: its results would change otherwise")
+    if options.workers != 1 and not node.stateless and not keyed:
+        raise GraphError(f"{who} is stateful, so it needs key= to have {options.workers} workers")
+    if isinstance(node.outputs, str) or len(node.outputs) >= DEAD_LETTER:
+        raise GraphError(f"{who}: outputs must be a tuple of fewer than {DEAD_LETTER} names")
