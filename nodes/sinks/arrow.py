@@ -6,7 +6,7 @@ is an error, so that a value's fate does not depend on its neighbours.
 
 import datetime
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ _FAMILIES: tuple[Any, ...] = (
     bytes | bytearray,
     datetime.datetime,
     datetime.date,
+    datetime.time,
+    datetime.timedelta,
     Mapping,
     list | tuple | np.ndarray,
     object,
@@ -49,7 +51,7 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     for field in schema:
         try:
             array = present[field.name] if field.name in present else pa.nulls(len(batch), field.type)
-            arrays.append(array.cast(field.type))
+            arrays.append(_cast(array, field.type))
         except pa.ArrowException as error:
             raise ValueError(f"field {field.name!r} does not fit {field.type}: {error}") from None
         if not field.nullable and array.null_count:
@@ -57,20 +59,53 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays(arrays, schema=schema)
 
 
+def leaves(array: pa.Array, path: str = "") -> Iterator[tuple[str, pa.Array]]:
+    """The flat arrays within a nested one, each with the names of the struct fields that lead to it."""
+    kind = array.type
+    if pa.types.is_dictionary(kind):
+        yield from leaves(array.dictionary_decode(), path)
+    elif not kind.num_fields:
+        yield path, array
+    elif pa.types.is_struct(kind):
+        for field, child in zip(kind, array.flatten(), strict=True):
+            yield from leaves(child, f"{path}.{field.name}")
+    elif pa.types.is_map(kind):
+        yield from leaves(array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))), path)
+    else:
+        yield from leaves(array.flatten(), path)
+
+
 def weight(array: pa.Array) -> int:
     """The bytes in the values. Unlike `nbytes`, it adds up the same however the rows are cut."""
+    return sum(_flat_weight(leaf) for _, leaf in leaves(array) if not pa.types.is_struct(leaf.type))
+
+
+def _flat_weight(array: pa.Array) -> int:
     kind = array.type
-    if kind.num_fields or pa.types.is_dictionary(kind):
-        if pa.types.is_struct(kind):
-            return sum(map(weight, array.flatten()))
-        if pa.types.is_map(kind):
-            return weight(array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
-        return weight(array.flatten() if kind.num_fields else array.dictionary_decode())
     if kind in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary()):
         offsets = np.frombuffer(array.buffers()[1], "i4" if kind in (pa.string(), pa.binary()) else "i8")
         return int(offsets[array.offset + len(array)] - offsets[array.offset]) if len(array) else 0
     values: int = len(array) - array.null_count
     return values * max(1, kind.bit_width // 8 if pa.types.is_primitive(kind) else 16) if values else 0
+
+
+def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    """pyarrow's safe cast still makes infinity of 1e300, True of 2, and a date of noon."""
+    if array.type == kind:
+        return array
+    cast, types = array.cast(kind), pa.types
+    results = dict(leaves(cast))
+    for path, old in leaves(array):
+        new, same = results.get(path, old), True
+        if types.is_floating(old.type) and types.is_floating(new.type):
+            same = np.array_equal(*(np.isinf(each.to_numpy(zero_copy_only=False)) for each in (old, new)))
+        elif (types.is_boolean(new.type) and types.is_primitive(old.type) and old.null_count < len(old)) or (
+            types.is_timestamp(old.type) and (types.is_date(new.type) or types.is_time(new.type))
+        ):
+            same = new.cast(old.type).equals(old)
+        if not same:
+            raise pa.ArrowInvalid(f"a {old.type} would change as {new.type}")
+    return cast
 
 
 def _from_numpy(array: np.ndarray[Any, Any], wanted: Any) -> pa.Array:
@@ -92,22 +127,42 @@ def _from_values(values: Sequence[Any], wanted: Any) -> pa.Array:
     families = {next(family for family in _FAMILIES if issubclass(kind, family)) for kind in kinds}
     if len(families) > 1:
         raise TypeError(f"it mixes {' and '.join(sorted(kind.__name__ for kind in kinds))}")
-    if wanted is not None and (pa.types.is_map(wanted) or (kinds == {int} and wanted == pa.uint64())):
+    if wanted is not None and pa.types.is_map(wanted):
+        items = [item for value in values if value is not None for item in dict(value).values()]
+        _cast(_from_values(items, wanted.item_type), wanted.item_type)  # pyarrow alone would cut 1.5 to 1
+        return pa.array(values, wanted)
+    if kinds == {int} and wanted == pa.uint64():
         return pa.array(values, wanted)
     family = families.pop() if families else object
     if family is Mapping or family == list | tuple | np.ndarray:
         mask = pa.array([value is None for value in values]) if has_nulls else None
         return (_structs if family is Mapping else _lists)(values, wanted, mask)
-    if family is datetime.datetime:
-        aware = {value.tzinfo is not None for value in values if value is not None and value == value}
-        if len(aware) > 1:
-            raise TypeError("it mixes times with and without a zone")
-        unit = "ns" if any(getattr(value, "nanosecond", 0) > 0 for value in values) else "us"
-        return pa.array(values, pa.timestamp(unit, "UTC" if True in aware else None), from_pandas=True)
+    if family in (datetime.datetime, datetime.time, datetime.timedelta):
+        return _times(values, family)
+    if kinds == {np.datetime64} and len(units := {value.dtype for value in values if value is not None}) == 1:
+        return _from_numpy(np.array(values, units.pop()), wanted)
+    if len(kinds) > 1 and np.float16 in kinds:  # pyarrow would take them for integers
+        values = [float(value) if type(value) is np.float16 else value for value in values]
     return pa.array(values, _PLAIN.get(kinds.pop()) if len(kinds) == 1 else None)
 
 
 _PLAIN = {int: pa.int64(), float: pa.float64(), str: pa.string()}
+
+
+def _times(values: Sequence[Any], family: type) -> pa.Array:
+    present = [value for value in values if value is not None and value == value]
+    aware = {getattr(value, "tzinfo", None) is not None for value in present}
+    if family is datetime.time:
+        if True in aware:
+            raise TypeError("Parquet has no form for a time of day with a zone")
+        return pa.array(values)
+    if len(aware) > 1:
+        raise TypeError("it mixes times with and without a zone")
+    finest = "nanosecond" if family is datetime.datetime else "nanoseconds"  # as pandas names them
+    unit = "ns" if any(getattr(value, finest, 0) for value in present) else "us"
+    zone = "UTC" if True in aware else None
+    kind = pa.timestamp(unit, zone) if family is datetime.datetime else pa.duration(unit)
+    return pa.array(values, kind, from_pandas=True)
 
 
 def _structs(values: Sequence[Any], wanted: Any, mask: Any) -> pa.Array:

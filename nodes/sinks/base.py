@@ -133,7 +133,7 @@ class FileSink(Node[Any, Any]):
         self._output.enter()
         self._tail, self._ended = _Tail(), False
         self._file: BinaryIO | None = None
-        self._failure: OSError | None = None
+        self._failure: Exception | None = None
         self._pool = ThreadPoolExecutor(_CONVERTERS, "headrace-sink")
         self._publishing: collections.deque[Future[None]] = collections.deque()
         self._committed = 0
@@ -198,7 +198,7 @@ class FileSink(Node[Any, Any]):
         spans = [(0, count)] if count else []
         while spans:
             start, stop = spans.pop()
-            cut = start + self._most_rows - self._tail.rows
+            cut = start + max(1, self._most_rows - self._tail.rows)  # a resume may have lowered the limit
             if cut >= stop:
                 span = rows if stop - start == count else _slice(rows, start, stop)
                 layout, alone = self.layout, stop - start == 1
@@ -231,17 +231,22 @@ class FileSink(Node[Any, Any]):
                 self._file.writelines(data.buffers)
             if tail.rows >= self._most_rows or tail.size >= self._most_bytes:
                 self._roll()
-        except OSError as error:
-            # A full disk is no fault of the item, and must not be skipped: the next snapshot raises it.
+        except Exception as error:
+            # A full disk or a bad header is no fault of the item, so is not skipped: the next snapshot raises it.
             self._failure = error
             if not self.node_options.handles_errors:
                 raise
 
     def _roll(self) -> None:
         assert self._file is not None
+        header = self.header(self._tail.rows)
+        if len(header) != len(self.header(0)):
+            raise GraphError(
+                f"{type(self).__name__}: header(0) and header({self._tail.rows}) must be equally long"
+            )
         with self._writing():
             self._file.seek(0)
-            self._file.write(self.header(self._tail.rows))
+            self._file.write(header)
             self._flush(self._file)
             self._file.close()
         self._file, self._tail = None, _Tail(self._tail.number + 1)

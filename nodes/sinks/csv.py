@@ -22,7 +22,7 @@ from .base import FileSink, SinkOptions
 from .tables import as_mappings, fields_of, refuse_unknown
 
 _SIGNS = "=+-@\uff1d\uff0b\uff0d\uff20"  # and their full-width forms
-_FORMULA = re.compile(rf"'*(?:[\t\r]|\s*[{re.escape(_SIGNS)}])")
+_FORMULA = re.compile(rf"'*(?:[\t\r]|[\s\0\ufeff]*[{re.escape(_SIGNS)}])")
 _HARMLESS = re.compile(r"'* *(?:-|[+-](?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][+-]?[0-9]+)?)")
 _MARKS = ',;|\t"\r\n'
 """Text with any of these is quoted, so that a reader that guesses the delimiter is not misled."""

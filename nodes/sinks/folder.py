@@ -18,7 +18,7 @@ from headrace.engine import Code, Job, StatusError
 _PART = re.compile(r"part-\d{5,}-\d{7,}(\..+)?")
 _STAGING = re.compile(r"\.headrace-[0-9a-f]+")
 _RESUMABLE = "resumable"
-"""In staging: a checkpoint depends on this folder."""
+"""In staging: a checkpointed job has yet to publish all its files."""
 _REPLACING = "replacing"
 """In staging: the files in view are an earlier job's, and stay until a whole epoch can take their place."""
 
@@ -115,6 +115,7 @@ class OutputFolder:
             self.sync()
         for number in range(files):
             self.publish(epoch, number)
+        (self._staging / _RESUMABLE).unlink(missing_ok=True)
 
     @property
     def replacing(self) -> bool:

@@ -30,7 +30,7 @@ class WriteNpy(FileSink):
         self._dtype = None if dtype is None else np.dtype(dtype)
         self._batched = batched
         if batched:
-            self.batch_types = (Columns, np.ndarray, list)
+            self.batch_types = (Columns, np.ndarray, list, tuple)
 
     def settings(self) -> Mapping[str, object]:
         return {"dtype": str(self._dtype), "batched": self._batched}
@@ -43,6 +43,19 @@ class WriteNpy(FileSink):
         return file.getvalue()
 
     def encode(self, rows: Sequence[Any]) -> Encoded:
+        if self._batched:
+            raise TypeError(
+                f"with batched=True an item is an array, a list or Columns, not {type(rows[0]).__name__}; "
+                "for a dict of arrays, put Map(Columns) before the sink"
+            )
+        return self._stacked(rows)
+
+    def encode_batch(self, batch: Any) -> Encoded:
+        if isinstance(batch, list | tuple):
+            return self._stacked(batch)
+        return self._bytes([_records(batch) if isinstance(batch, Columns) else _as_array(batch)])
+
+    def _stacked(self, rows: Sequence[Any]) -> Encoded:
         kinds = set(map(type, rows))
         if len(kinds) == 1 and issubclass(kinds.pop(), float | np.number | np.bool_):
             return self._bytes([np.array(rows)])
@@ -52,11 +65,6 @@ class WriteNpy(FileSink):
         if arrays[0].nbytes < 1 << 14 and len({(array.dtype, array.shape) for array in arrays}) == 1:
             return self._bytes([np.array(arrays, arrays[0].dtype)])
         return self._bytes([array[np.newaxis] for array in arrays])
-
-    def encode_batch(self, batch: Any) -> Encoded:
-        if isinstance(batch, list):
-            return self.encode(batch)
-        return self._bytes([_records(batch) if isinstance(batch, Columns) else _as_array(batch)])
 
     def _bytes(self, blocks: list[npt.NDArray[Any]]) -> Encoded:
         if self.layout is None:
@@ -80,11 +88,20 @@ def _as_array(row: Any) -> npt.NDArray[Any]:
     if isinstance(row, Mapping):
         fields = {name: _as_array(value)[np.newaxis] for name, value in row.items()}
         return _records(Columns(fields)).reshape(())
-    if np.ma.is_masked(row):
+    nested = isinstance(row, list | tuple) and any(issubclass(k, np.ndarray) for k in set(map(type, row)))
+    if any(map(np.ma.is_masked, row if nested else [row])):
         raise ValueError("an .npy file cannot hold masked values; fill them in an earlier step")
-    if isinstance(row, list | tuple) and len({isinstance(part, str | bytes) for part in row}) > 1:
-        raise TypeError("this row mixes text and numbers; make it a dict, to get named fields")
-    return np.asarray(row)
+    array = np.asarray(row)
+    if isinstance(row, list | tuple | str | bytes):
+        doubtful = array.dtype.kind in "SU" or (
+            array.dtype.kind == "f" and (abs(array) >= np.float64(2**53)).any()
+        )
+        if doubtful and not np.all((np.array(row, object) == array.astype(object)) | (array != array)):
+            raise ValueError(
+                f"as {array.dtype} this row would change: it mixes types (make it a dict, to get named "
+                "fields), or its text ends in a zero byte (make it an array of uint8)"
+            )
+    return array
 
 
 def _records(columns: Columns) -> npt.NDArray[Any]:

@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from .arrow import arrays_of, conform, weight
+from .arrow import arrays_of, conform, leaves, weight
 from .base import Encoded
 
 _PREFIX = struct.Struct("<QQQ")
@@ -53,6 +53,11 @@ def convert(spool: Path, target: Path, compression: str | None) -> None:
         for offset, length, batch_rows, batch_size in _records(file):
             last, rows, size = (offset, length), rows + batch_rows, size + batch_size
         schema = read(*last).schema
+        for path, kind in _leaf_types(schema).items():
+            if pa.types.is_struct(kind):
+                raise TypeError(
+                    f"field {path!r} holds only empty dicts, so it has no type; give WriteParquet a schema="
+                )
         batches = (conform(read(offset, length), schema) for offset, length, _, _ in _records(file))
         groups = max(-(size // -_GROUP_BYTES), -(rows // -_GROUP_ROWS))
         regrouped = _regrouped(batches, -(rows // -groups))
@@ -98,13 +103,25 @@ def _widened(known: pa.Schema, new: pa.Schema, frozen: bool) -> pa.Schema:
     types = {field.name: field.type for field in known}
     for field in new:
         before, after = types.get(field.name), wide.field(field.name).type
-        text_to_bytes = after == pa.binary() and pa.string() in (before, field.type)
-        if text_to_bytes or (frozen and (before is None or before != after)):
+        if frozen and (before is None or before != after):
             raise TypeError(
                 f"field {field.name!r} was {'absent' if before is None else before} in earlier rows and is "
                 f"now {field.type}; convert it, or give WriteParquet a schema="
             )
+    widest = _leaf_types(wide)
+    for path, before in (*_leaf_types(known).items(), *_leaf_types(new).items()):
+        after = widest.get(path, before)
+        if (before == pa.string() and after == pa.binary()) or (
+            pa.types.is_decimal(before) and pa.types.is_floating(after)
+        ):
+            raise TypeError(
+                f"field {path!r} mixes {before} and {after}; convert it, or give WriteParquet a schema="
+            )
     return wide
+
+
+def _leaf_types(schema: pa.Schema) -> dict[str, pa.DataType]:
+    return {path: leaf.type for field in schema for path, leaf in leaves(pa.nulls(0, field.type), field.name)}
 
 
 def _records(file: pa.NativeFile) -> Iterator[tuple[int, int, int, int]]:

@@ -171,6 +171,29 @@ def test_a_resume_that_lacks_some_of_its_output_is_refused(tmp_path, lost):
         sink.restore(state)
 
 
+def test_a_resume_with_smaller_files_writes_each_row_once(tmp_path):
+    job = Job("ab", checkpointed=True)
+    first, second = WriteJsonl(tmp_path), WriteJsonl(tmp_path, rows_per_file=2)
+    with first.claim(job):
+        assert not list(opened(first, job).process_frame(range(5)))
+        state = saved(first)
+        first.close()
+        second.open(Context("sink", 0, 1, job))
+        second.restore(state)
+        assert not list(second.process_frame(range(5, 10)))
+        second.finish()
+        second.commit(saved(second))
+        second.close()
+    assert numbers(tmp_path) == list(range(10))
+
+
+def test_a_job_killed_just_before_its_clean_up_does_not_pass_for_unfinished(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "rmtree", lambda *_, **__: None)
+        write([1], tmp_path / "out", tmp_path / "state")
+    assert "already holds output" in refusal(write, [2], tmp_path / "out").message
+
+
 def row(number):
     """Its fields come late and widen, and its text varies in length."""
     return {
@@ -333,6 +356,19 @@ class WriteShouts(FileSink):
 def test_a_users_own_sink(tmp_path):
     Carrier(Source(list("abc")) | WriteShouts(tmp_path, rows_per_file=2), inline=True).run()
     assert list(contents(tmp_path).values()) == [b"  2 LINES\nA\nB\n", b"  1 LINES\nC\n"]
+
+
+def test_a_header_that_grows_is_refused_before_it_covers_rows(tmp_path):
+    class Growing(WriteShouts):
+        def header(self, rows):
+            return b"%d lines\n" % rows
+
+    for on_error in "raise", "skip":
+        with pytest.raises(GraphError, match="equally long"):
+            Carrier(
+                Source(range(15)) | Growing(tmp_path, rows_per_file=10, on_error=on_error), inline=True
+            ).run()
+        assert contents(tmp_path) == {}
 
 
 def test_no_file_is_published_after_one_that_failed_to_convert(tmp_path):

@@ -134,6 +134,11 @@ def test_csv_guards_formulas_and_leaves_numbers(write):
     assert path.read_text() == "v\n=1+1\n"
 
 
+def test_csv_guards_a_formula_behind_characters_that_a_spreadsheet_drops(write):
+    (path,) = write(WriteCsv, [{"\ufeff=1+1": "\0=1+1"}])
+    assert path.read_text() == "'\ufeff=1+1\n'\0=1+1\n"
+
+
 def test_csv_takes_each_form_of_row_and_heads_each_file(write):
     rows = [
         {"b": None, "a": 1},
@@ -239,11 +244,39 @@ def test_parquet_groups_many_small_batches(write, monkeypatch):
         ([None, 1], {"rows_per_file": 1}),
         ([1.5], {"schema": {"a": pa.int64()}}),
         ([1], {"schema": {"b": pa.int64()}}),
+        ([decimal.Decimal("0.12345678901234567890123"), 0.5], {}),
+        ([0.5, decimal.Decimal("0.12345678901234567890123")], {}),
+        ([["a"], [b"b"]], {}),
+        ([{"x": b"a"}, {"x": "b"}], {}),
+        ([[dt.timedelta(1), 1]], {}),
+        ([[dt.time(1), 1]], {}),
+        ([dt.time(1, tzinfo=dt.UTC)], {}),
+        ([{}], {}),
+        ([1e300], {"schema": {"a": pa.float32()}}),
+        ([[2]], {"schema": {"a": pa.list_(pa.bool_())}}),
+        ([dt.datetime(2020, 1, 1, 12)], {"schema": {"a": pa.date32()}}),
+        ([{"k": 1.5}], {"schema": {"a": pa.map_(pa.string(), pa.int8())}}),
     ],
 )
 def test_parquet_refuses_to_change_a_value_or_the_schema_of_a_full_file(write, values, options):
-    with pytest.raises((TypeError, ValueError), match=r"field 'a'|Field a "):
+    with pytest.raises((TypeError, ValueError), match=r"field 'a['.]|Field a "):
         write(WriteParquet, [{"a": value} for value in values], **options)
+
+
+@pytest.mark.parametrize(
+    ("value", "kind", "expected"),
+    [
+        (pd.Timedelta(1), None, pd.Timedelta(1)),
+        (np.datetime64("2020-01-02"), None, dt.date(2020, 1, 2)),
+        ([np.float16(1.5), 2049], None, [1.5, 2049]),
+        ([1, 0, None], pa.list_(pa.bool_()), [True, False, None]),
+        (dt.datetime(2020, 1, 2), pa.date32(), dt.date(2020, 1, 2)),
+        ([0.1, math.inf], pa.list_(pa.float32()), [float(np.float32(0.1)), math.inf]),
+    ],
+)
+def test_parquet_keeps_a_value_that_fits(write, value, kind, expected):
+    (path,) = write(WriteParquet, [{"a": value}, {"a": None}], schema=kind and {"a": kind})
+    assert pq.read_table(path)["a"].to_pylist() == [expected, None]
 
 
 def test_sinks_load_no_heavy_library_until_they_run():
@@ -267,6 +300,13 @@ def test_npy_of_named_fields_is_a_record_array(write):
     assert np.load(path)["s"].tolist() == ["abc", "d"] and np.load(path)["v"].tolist() == [[1, 2], [3, 4]]
 
 
+def test_npy_never_takes_a_batch_for_one_row(write):
+    with pytest.raises(TypeError, match="Columns"):
+        write(WriteNpy, [{"x": np.arange(2)}], batched=True)
+    (path,) = write(WriteNpy, [(1, 2), [3]], batched=True)
+    assert np.load(path).tolist() == [1, 2, 3]
+
+
 def test_npy_rounds_only_to_a_given_dtype(write):
     (path,) = write(WriteNpy, [0.1, 2, math.inf], dtype="f4")
     assert np.load(path).tolist() == [np.float32(0.1), 2, math.inf]
@@ -284,6 +324,11 @@ def test_npy_rounds_only_to_a_given_dtype(write):
         ([[1], [1, 2]], "shape"),
         ([None], "dtype object"),
         ([(1, "a")], "mixes"),
+        ([[["a", 1]]], "mixes"),
+        ([[2**53 + 1, 0.5]], "mixes"),
+        ([[2**63 + 1, -1]], "mixes"),
+        ([{"digest": b"ab\0"}], "zero"),
+        ([[np.ma.array([1], mask=[1])]], "masked"),
         ([np.ma.array([1], mask=[1])], "masked"),
     ],
 )
