@@ -47,7 +47,7 @@ class SetAttributes(Transform[T, T]):
         super().__init__(**options)
         if not (callable(fn) or isinstance(fn, Setup)):
             raise GraphError(f"SetAttributes takes a function of the item, not {fn!r}")
-        self._directory = Path(directory).resolve()
+        self._directory = Path(directory).expanduser().resolve()
         self._fn: Any = fn
         self.survives_errors = not has_state(fn)
 
@@ -58,9 +58,9 @@ class SetAttributes(Transform[T, T]):
         return contextlib.closing(Claim(self._directory))
 
     def open(self, ctx: Context) -> None:
-        self._fn = build(self._fn)
+        self._fn, self._checkpointed = build(self._fn), ctx.job.checkpointed
         # A job that cannot be resumed needs its mark only while it holds the claim, so all such share one.
-        self._writer = StagedWriter(self._directory, ctx.job.id if ctx.job.checkpointed else "")
+        self._writer = StagedWriter(self._directory, ctx.job.id if self._checkpointed else "")
 
     def apply(self, item: T) -> T:
         result: Any = self._fn(item)
@@ -75,6 +75,8 @@ class SetAttributes(Transform[T, T]):
         return {**self._writer.snapshot(), "fn": self._fn.snapshot() if has_state(self._fn) else None}
 
     def restore(self, state: dict[str, Any]) -> None:
+        if self._checkpointed:
+            self._writer.refuse_outdated(state)
         self._writer.restore(state)
         if has_state(self._fn):
             self._fn.restore(state["fn"])
@@ -90,7 +92,7 @@ class _Pin:
     """A store as it was when the job first started."""
 
     def __init__(self, directory: Folder) -> None:
-        self.directory = Path(directory).resolve()
+        self.directory = Path(directory).expanduser().resolve()
         self._key = f"attributes in {self.directory}"
 
     def take(self, job: Job) -> contextlib.AbstractContextManager[object]:

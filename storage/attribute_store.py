@@ -27,7 +27,7 @@ from .errors import Code, StatusError
 from .table import Table
 from .table_file import Claim, TableFile
 
-Names = Iterable[str] | str
+Names = Iterable[str | int] | str | int
 """A filter. An empty one lets all through."""
 
 
@@ -40,8 +40,10 @@ class AttributeStore:
     this object's memory.
     """
 
+    _claim: Claim | None = None
+
     def __init__(self, directory: str | os.PathLike[str], *, create: bool = True, disk: Disk = DISK) -> None:
-        self.directory = Path(directory).absolute()
+        self.directory = Path(directory).expanduser().absolute()
         if create:
             with explained(f"create {self.directory}"):
                 disk.make_folder(self.directory)
@@ -50,7 +52,6 @@ class AttributeStore:
         self._disk = disk
         self._file = TableFile(self.directory, disk)
         self._reported = Table()
-        self._claim: Claim | None = None
         self._writer_pid = 0
         self._mutex = threading.RLock()
         self._closed = False
@@ -61,6 +62,10 @@ class AttributeStore:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __del__(self) -> None:
+        if self._claim is not None:
+            self.close()
 
     def close(self) -> None:
         with self._mutex, contextlib.ExitStack() as stack:
@@ -170,12 +175,15 @@ class AttributeStore:
 
 
 def require_store(directory: Path) -> None:
-    if not directory.is_dir():
+    """A store that nothing was written to is an empty folder. One full of other things is a mistake."""
+    if not directory.is_dir() or (any(directory.iterdir()) and not any(directory.glob("attributes.*"))):
         raise StatusError(Code.NOT_FOUND, f"there is no attribute store in {directory}")
 
 
-def _several(names: Names) -> Iterable[str]:
-    return (names,) if isinstance(names, str) else names or ()
+def _several(names: Names | None) -> Iterable[object]:
+    if names is None:
+        return ()
+    return names if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
 
 
 def _split(change: Change) -> tuple[Change, Change]:

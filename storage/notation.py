@@ -35,7 +35,7 @@ class Literal(NamedTuple):
 def parse_mapping(text: str, prefix: str = CENTRAL) -> dict[str, dict[str, Literal]]:
     """Each host's values by key, as written. Items that start with `#` are skipped."""
     mapping: dict[str, dict[str, Literal]] = {}
-    for item in _ITEM.findall(text):
+    for item in _ITEM.findall(text.removeprefix("\ufeff")):
         if item.startswith("#"):
             continue
         if not (start := _HOST.match(item)):

@@ -42,6 +42,15 @@ class StagedWriter:
         self._types: dict[str, str] = self._types_after([])
         """Right for every key that has a holder by now. It may also list keys that have lost their last."""
 
+    def refuse_outdated(self, state: dict[str, Any]) -> None:
+        """For a job of one epoch, which never goes back before a commit unless its checkpoint was swapped."""
+        if self._written(0) > state["first"] + len(state["blocks"]):
+            raise StatusError(
+                Code.FAILED_PRECONDITION,
+                f"the checkpoint is older than this job's changes in {self._folder}, and would repeat them; "
+                "resume from the latest checkpoint, or put back the store as it was then",
+            )
+
     def stage(self, requests: Iterable[Request]) -> None:
         """Take all of `requests`, or refuse them all if the store would refuse one when its turn comes."""
         changes = [check(request) for request in requests]

@@ -87,7 +87,10 @@ class TableFile:
         if self._journal is not None:
             with contextlib.closing(self._journal), contextlib.suppress(StatusError):  # the log has it all
                 # Replaying a change decodes its page, so even a short log would slow the next opening.
-                if self._writer == os.getpid() and self._table.hosts_changed > PAGES // 16:
+                slow = self._table.hosts_changed > PAGES // 16
+                # A copy that is cut within a log passes for a torn tail. Cut within a mirror, it is refused.
+                cheap = self._log_bytes > 0 and self._mirror_bytes < MIN_LOG_BYTES
+                if self._writer == os.getpid() and (slow or cheap):
                     self._compact(self._journal)
         self._journal, self._writer, self._known, self._table = None, None, None, Table()
 

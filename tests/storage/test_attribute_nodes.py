@@ -9,7 +9,7 @@ import pytest
 from support import collect, under_kills
 
 from examples import attributes as example
-from headrace.engine import Carrier, Code, GraphError, StatusError
+from headrace.engine import Carrier, Code, GraphError, Node, StatusError
 from headrace.nodes import (
     Add,
     Columns,
@@ -24,6 +24,13 @@ from headrace.nodes import (
 )
 from headrace.storage import AttributeStore
 from headrace.storage.staging import StagedWriter
+
+
+class Discard(Node):
+    stateless, outputs = True, ()
+
+    def process(self, item):
+        pass
 
 
 def stored(folder):
@@ -138,6 +145,21 @@ def test_a_mistyped_directory_is_no_empty_store(tmp_path):
         assert caught.value.code == Code.NOT_FOUND
 
 
+def test_the_folder_above_a_store_is_no_empty_store(tmp_path):
+    add(tmp_path / "users", {"h": "a"})
+    with pytest.raises(StatusError, match="no attribute store"):
+        collect(Source(["h"]) | LookupAttributes(tmp_path, str), inline=True)
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    add("~/store", {"h1": "a"})
+    collect(Source(["h2"]) | SetAttributes("~/store", lambda host: Add({host: "a"})), inline=True)
+    assert [row["host"] for row in collect(ReadAttributes("~/store"), inline=True)] == ["h1", "h2"]
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]
+
+
 def test_reading_under_kills(tmp_path):
     add(tmp_path, {f"h{n:04}": {"n": n} for n in range(3000)})
     rows = under_kills(ReadAttributes(tmp_path, "n>=1000", workers=2), at=[1, 500, 1500])
@@ -204,6 +226,26 @@ def test_a_store_that_lacks_committed_changes_is_refused(tmp_path):
         pytest.raises(StatusError, match="lacks"),
     ):
         writer.restore(state)
+
+
+def test_an_older_copy_of_a_checkpoint_applies_nothing_twice(tmp_path):
+    def run(state, stop=None):
+        def change(n):
+            if n == stop:
+                raise KeyError(n)
+            return Add({"h": {"n": n}})
+
+        job = Source(range(10_000)) | SetAttributes(tmp_path / "store", change, buffer=200)
+        Carrier(job | Discard(), inline=True, checkpoint=tmp_path / state, checkpoint_every=0).run()
+
+    with pytest.raises(KeyError):
+        run("state", stop=5000)
+    shutil.copytree(tmp_path / "state", tmp_path / "backup")
+    run("state")
+    add(tmp_path / "store", {"h": {"n": -1}})
+    with pytest.raises(StatusError, match="older"):
+        run("backup")
+    assert stored(tmp_path / "store") == {"h": {"n": -1}}
 
 
 def test_the_example_ends_the_same_under_kills(tmp_path):

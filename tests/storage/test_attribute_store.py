@@ -24,7 +24,8 @@ def stored(folder):
         return store.hosts_to_attributes()
 
 
-def test_restarts_from_the_log(tmp_path):
+def test_restarts_from_the_log(tmp_path, monkeypatch):
+    monkeypatch.setattr(table_file, "MIN_LOG_BYTES", 0)  # so that closing leaves the log
     with AttributeStore(tmp_path) as store:
         store.add({"host0": {GPU, FPGA}, "host1": {GPU}})
         assert store.hosts_to_attributes() == {"host0": {GPU, FPGA}, "host1": {GPU}}
@@ -254,3 +255,25 @@ def test_a_reader_sees_whole_changes_while_writers_are_killed(store):
         with AttributeStore(store.directory) as reopened:
             assert reopened.values("a") == reopened.values("b")
             assert reopened.values("a")["n"] - acknowledged in (0, 1)
+
+
+def test_a_closed_store_that_was_cut_short_is_refused(tmp_path):
+    with AttributeStore(tmp_path) as store:
+        store.add({"h1": GPU})
+        store.add({"h2": GPU})
+    path = tmp_path / "attributes.journal"
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(StatusError) as caught:
+        AttributeStore(tmp_path)
+    assert caught.value.code == Code.DATA_LOSS
+
+
+def test_a_store_that_is_dropped_unclosed_frees_its_lock(tmp_path):
+    AttributeStore(tmp_path).add({"h1": GPU})
+    AttributeStore(tmp_path).add({"h2": GPU})
+    assert stored(tmp_path) == {"h1": {GPU}, "h2": {GPU}}
+
+
+def test_a_filter_may_be_one_numbered_host_or_an_array(store):
+    store.add({0: {"n": 0}, 1: {"n": 1}, 2: {"n": 2}})
+    assert store.hosts_to_values(0) == store.hosts_to_values(np.array([0])) == {"0": {"n": 0}}

@@ -41,6 +41,10 @@ def test_changes_and_queries(attrs):
     assert attrs("hosts", "--json") == ["h1", "h2", "h3"]
 
 
+def test_a_byte_order_mark_is_no_part_of_the_first_host(attrs):
+    assert attrs("add", "\ufeffh1:a=1\r\n", "--json") == {"h1": {"a": 1}}
+
+
 def test_only_what_reads_back_the_same_becomes_a_number(attrs):
     assert attrs("add", "a:v=1.9,zip=007,n=-1.5,id=99999999999999999999999 b:v=1.10", "--json") == {
         "a": {"v": "1.9", "zip": "007", "n": -1.5, "id": "9" * 23},

@@ -70,6 +70,11 @@ def holds(store, model):
     return store.hosts_to_values() == model and set(store.cluster_attributes().items()) == types_in(model)
 
 
+class Killable(AttributeStore):
+    def __del__(self):
+        """A killed process closes nothing."""
+
+
 class StoreMachine(RuleBasedStateMachine):
     def __init__(self, disk):
         super().__init__()
@@ -77,7 +82,7 @@ class StoreMachine(RuleBasedStateMachine):
         self.store, self.reader = self.open(), self.open()
 
     def open(self):
-        return AttributeStore(FOLDER, disk=self.disk)
+        return Killable(FOLDER, disk=self.disk)
 
     def attempt(self, action, outcome, fault, data):
         if fault is not None:
