@@ -18,8 +18,10 @@ ROWS: dict[str, Callable[[int], None]] = {
     "start": transport.start,
     "kills": _module("recovery", "kills"),
     "checkpoints": _module("recovery", "checkpoints"),
+    "round-trip": _module("round_trip"),
+    "auto": _module("auto_workers"),
     "request-ids": _module("recovery", "request_ids"),
-    **{name: _module(name) for name in ("readers", "sinks", "attributes")},
+    **{name: _module(name) for name in ("readers", "sinks", "attributes", "loader", "seeing")},
 }
 WITH_OWN_PEERS = {name: _module(name) for name in ("tfexample", "trees")}
 

@@ -140,6 +140,8 @@ class Encoder:
         if type(item) is bytes and len(item) >= _OWN_BLOCK_BYTES:
             holdings.append(block := self.heap.store(item))
             return (_BYTES, block[0], len(item)), len(item)
+        if not self._pickler.is_current:
+            self._pickler = _BlockPickler(self._classes)
         pickler = self._pickler
         try:
             data: Any = pickler.dumps(item)

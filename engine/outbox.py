@@ -15,6 +15,7 @@ import numpy as np
 from . import system
 from .arena import BEATS, IDLE, POSITION, Gauge
 from .codec import Encoder, Holding
+from .copying import FIELD_BYTES, NUMBERS, Copier
 from .failure import Failure
 from .keys import groups_of
 from .messages import DEAD_LETTER, RUNNING, Blocked, Credit, Mark, Message, Published, credit_cost
@@ -25,21 +26,10 @@ from .replay import Replay
 _FRAME_BYTES = 16 << 20
 _PICKLE_BYTES = 512 << 10
 """The most that a frame holds in its pickle, by estimate, as opposed to blocks of their own."""
-_FIELD_BYTES = 12
 _LENT = -(1 << 62)
-_NUMBERS = frozenset({int, float, bool, type(None), complex, np.int64, np.int32, np.float64, np.float32})
 
 Waits = Generator[Any, None, None]
 """Work that yields None whenever it needs a message from the router to go on."""
-
-
-def _unchanging_bytes(field: object) -> int:
-    """The size of bytes or of a tuple of numbers. Anything else is too large to fit."""
-    if type(field) is bytes:
-        return len(field)
-    if type(field) is tuple and _NUMBERS.issuperset(map(type, field)):
-        return _FIELD_BYTES * len(field)
-    return _PICKLE_BYTES
 
 
 class _Sealed(NamedTuple):
@@ -63,6 +53,7 @@ class Outbox:
         self._reader_keys = step.reader_keys
         self._encoder = encoder
         self.lock = encoder.lock
+        self._copier = Copier()
         self._gauge = gauge
         self._frame_bytes = min(_FRAME_BYTES, window_bytes // 4)
         self._pickle_bytes = min(_PICKLE_BYTES, self._frame_bytes)
@@ -116,13 +107,13 @@ class Outbox:
         self.on_active()
 
     def take(self, outputs: Iterable[Any], other: Callable[[Any], Iterable[Any]]) -> Waits:
-        """Take small, flat values while there is room, copying those that could change. `other` gets the rest."""
-        items, numbers, room = self.items, _NUMBERS, self._room
+        """Take copies of small values while there is room; flat ones without a call. `other` gets the rest."""
+        items, numbers, copy, room = self.items, NUMBERS, self._copier.copy, self._room
         try:
             for output in outputs:
                 kind = type(output)
                 if kind in numbers:
-                    left, item = room - _FIELD_BYTES, output
+                    left, item = room - FIELD_BYTES, output
                 else:
                     if kind is dict:
                         item = output.copy()
@@ -132,18 +123,21 @@ class Outbox:
                     elif kind is list:
                         fields = item = output.copy()
                     else:
+                        if output is SKIP:
+                            continue
                         fields, item = (output,), output
-                    left = room - _FIELD_BYTES * len(fields)
+                    left = room - FIELD_BYTES * len(fields)
                     for field in fields:
                         if type(field) not in numbers:
                             if type(field) is str:
                                 left -= len(field)
-                            elif (left := left - _unchanging_bytes(field)) <= 0:
+                            else:
+                                item, left = copy(output, room) if room > 0 else (None, 0)
                                 break
                 if left > 0:
                     room = left - 1
                     items.append(item)
-                elif output is not SKIP:
+                else:
                     self._room, room = room, _LENT
                     yield from other(output)
                     room = self._room
@@ -191,7 +185,7 @@ class Outbox:
             if holdings:
                 self._block_bytes += size
             else:
-                self._room -= size + _FIELD_BYTES
+                self._room -= size + FIELD_BYTES
             if self._block_bytes >= self._frame_bytes or self._is_full(port):
                 self.flush()
 
@@ -367,7 +361,7 @@ class Outbox:
             size = length + self._block_bytes
             frame = offset, length, size, len(items)
             self._sealed, self._letters, self._block_bytes, self._sent = [], {}, 0, count
-            self._item_bytes = max(_FIELD_BYTES, length / len(items))
+            self._item_bytes = max(FIELD_BYTES, length / len(items))
             self._total_frames += 1
             self._total_bytes += credit_cost(size)
         busy_s = self.busy_s if outcome else 0.0

@@ -6,6 +6,7 @@ refer to it by name, which is faster, and lets a resumed job use the class as it
 Saved state names `named_class`, `tensor_from_array` and `_with_filename`, so these must keep their place and meaning.
 """
 
+import copyreg
 import functools
 import importlib
 import io
@@ -23,6 +24,7 @@ import numpy as np
 from . import sharing
 
 _MOST_CLASSES = 4096
+_DTYPE_NAMES = {id(dtype): dtype.str for dtype in map(np.dtype, "?bBhHiIlLefdFD")}  # these are singletons
 _loading = threading.local()
 
 Reduction = Any
@@ -61,6 +63,8 @@ class _Shipper(cloudpickle.Pickler):  # type: ignore[misc]
             return reduction
         if type(obj) is np.memmap and self._segments is not None and (mapped := sharing.locate_file(obj)):
             return mapped
+        if type(obj).__module__ == "torch" and self._segments is not None and _is_shared_tensor(obj):
+            return _reduce_tensor(obj)
         if type(obj) is types.CodeType:  # cloudpickle drops the file's name, which tracebacks need
             return _with_filename, (obj.co_filename, *self.dispatch_table[types.CodeType](obj))
         if isinstance(obj, type | types.FunctionType):
@@ -164,7 +168,7 @@ def is_plain_array(value: object) -> bool:
 def describe_array(array: np.ndarray[Any, Any]) -> tuple[tuple[int, ...], Any, Any]:
     """Shape, dtype and order. Common dtypes become strings, which pickle several times faster."""
     dtype = array.dtype
-    return array.shape, dtype.str if dtype.isbuiltin == 1 else dtype, "F" if array.flags.fnc else "C"
+    return array.shape, _DTYPE_NAMES.get(id(dtype), dtype), "F" if array.flags.fnc else "C"
 
 
 def tensor_from_array(array: np.ndarray[Any, Any], dtype: object) -> object:
@@ -183,13 +187,33 @@ def _reduce_tensor(obj: Any) -> Reduction:
     return tensor_from_array, (array, obj.dtype)
 
 
+def _is_shared_tensor(obj: object) -> bool:
+    """Other tensors keep torch's own pickling, under which views of one storage stay views."""
+    reduction = _reduce_tensor(obj)
+    return reduction is not None and sharing.locate(reduction[1][0]) is not None
+
+
+@functools.lru_cache(maxsize=1)
+def _flat_dispatch_table(registered: int) -> dict[type, Any]:
+    """cloudpickle's is a `ChainMap`, which costs more for each object than the pickling does."""
+    first, *others = cloudpickle.Pickler.dispatch_table.maps
+    return {kind: reducer for table in (*others, first) for kind, reducer in table.items()}
+
+
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles items and state. Arrays load writable and with their own byte order."""
 
     def __init__(self, classes: Classes, **options: Any) -> None:
         self._classes = classes
         self._chunks: list[bytes] = []
+        self._registered = len(copyreg.dispatch_table)  # type: ignore[attr-defined, unused-ignore]
+        self.dispatch_table = _flat_dispatch_table(self._registered)
         super().__init__(types.SimpleNamespace(write=self._chunks.append), protocol=5, **options)
+
+    @property
+    def is_current(self) -> bool:
+        """False once a library has registered another way to pickle a type."""
+        return self._registered == len(copyreg.dispatch_table)  # type: ignore[attr-defined, unused-ignore]
 
     def dumps(self, value: object) -> bytes:
         try:
@@ -203,17 +227,26 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return bytearray(array.tobytes(order))
 
     def reducer_override(self, obj: Any) -> Reduction:
+        kind = type(obj)
+        if kind is np.ndarray or kind is np.memmap:
+            if obj.dtype.hasobject or not obj.nbytes:
+                return NotImplemented
+            shape, dtype, order = describe_array(obj)
+            buffer = self.array_buffer(obj, order)
+            return np.ndarray, (shape, dtype, buffer) if order == "C" else (
+                shape,
+                dtype,
+                buffer,
+                0,
+                None,
+                order,
+            )
         if isinstance(obj, type):
             return self._classes.reduce(obj, super().reducer_override)
-        if type(obj) is types.FunctionType:
+        if kind is types.FunctionType:
             return (
                 NotImplemented
                 if obj is named_class or obj is tensor_from_array
                 else super().reducer_override(obj)
             )
-        if is_plain_array(obj) and obj.nbytes:
-            shape, dtype, order = describe_array(obj)
-            return np.ndarray, (shape, dtype, self.array_buffer(obj, order), 0, None, order)
-        if type(obj).__module__ == "torch" and (reduction := _reduce_tensor(obj)):
-            return reduction
-        return NotImplemented
+        return (kind.__module__ == "torch" and _reduce_tensor(obj)) or NotImplemented

@@ -86,7 +86,7 @@ def _spec(step: Step, name: str, inlets: tuple[Inlet, ...], ports: list[str]) ->
         limit=node.input_limit,
         join=node.input_join,
         in_waves=node.in_waves,
-        is_end=not node.outputs or takes_messages(node),
+        is_end=not node.outputs or takes_messages(node) or defines(node, "commit"),
     )
 
 

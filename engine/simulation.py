@@ -62,6 +62,8 @@ class Simulation(InlineSession):
         if self.turns - 1 == self._crash_at:
             for replica in list(self.live):
                 self.crash(replica)
+        if self.draw.random() < 0.05:
+            self.router.request_snapshots()
         if self.crashes_left and self.draw.random() < 0.05:
             self.crashes_left -= 1
             self.crash(self.draw.choice(list(self.live)))

@@ -283,10 +283,9 @@ class Stage:
         run, ports, letters, _, _ = output
         self.counts.items_out += len(run) - len(letters)
         for edge in self.outlets:
-            if ports is None:
-                picked = run[: 0 if edge.port else None]
-            else:
-                picked = run[np.flatnonzero(ports == edge.port)]
+            picked = run[
+                slice(0 if edge.port else None) if ports is None else np.flatnonzero(ports == edge.port)
+            ]
             if len(picked) and edge.ended:
                 self.fail(GraphError(f"an item was sent on {edge.label} after its cycle had ended"))
             elif len(picked):

@@ -1,6 +1,7 @@
 """`Columns`: many rows, held as one array for each field."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -36,8 +37,7 @@ class Columns(Mapping[str, npt.NDArray[Any]]):
             array.tolist() if array.ndim == 1 and array.dtype.kind not in "mM" else array
             for array in self._arrays.values()
         ]
-        names = tuple(self._arrays)
-        return [dict(zip(names, row)) for row in zip(*values, strict=True)]  # noqa: B905 - a third slower
+        return to_rows(list(self._arrays), values)
 
     def __getitem__(self, name: str) -> npt.NDArray[Any]:
         return self._arrays[name]
@@ -75,3 +75,15 @@ def join_arrays(arrays: Sequence[npt.NDArray[Any]], what: str) -> npt.NDArray[An
     if any(isinstance(array, np.ma.MaskedArray) for array in arrays):
         return np.ma.concatenate(arrays)  # type: ignore[no-any-return, no-untyped-call, unused-ignore]
     return np.concatenate(arrays, dtype=dtype)
+
+
+def to_rows(names: Sequence[str], columns: Sequence[Iterable[Any]]) -> list[dict[str, Any]]:
+    return _row_maker(len(names))(*names, zip(*columns, strict=True))
+
+
+@functools.cache
+def _row_maker(width: int) -> Callable[..., list[dict[str, Any]]]:
+    """A dict display is three times as fast as `dict(zip(...))`. Only the width goes into the code."""
+    keys, values = ("".join(f"{letter}{n}, " for n in range(width)) for letter in "kv")
+    pairs = ", ".join(f"k{n}: v{n}" for n in range(width))
+    return eval(f"lambda {keys} rows: [{{{pairs}}} for ({values}) in rows]")  # type: ignore[no-any-return]

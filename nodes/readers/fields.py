@@ -116,15 +116,3 @@ def check_names(owner: str, option: str, names: Iterable[str] | None) -> list[st
     if not listed or len(set(listed)) < len(listed) or not all(isinstance(name, str) for name in listed):
         raise GraphError(f"{owner}: {option} must be a list of different names, not {names!r}")
     return listed
-
-
-def to_rows(names: Sequence[str], columns: Sequence[Iterable[Any]]) -> list[dict[str, Any]]:
-    return _row_maker(len(names))(*names, zip(*columns, strict=True))
-
-
-@functools.cache
-def _row_maker(width: int) -> Callable[..., list[dict[str, Any]]]:
-    """A dict display is three times as fast as `dict(zip(...))`. Only the width goes into the code."""
-    keys, values = ("".join(f"{letter}{n}, " for n in range(width)) for letter in "kv")
-    pairs = ", ".join(f"k{n}: v{n}" for n in range(width))
-    return eval(f"lambda {keys} rows: [{{{pairs}}} for ({values}) in rows]")  # type: ignore[no-any-return]

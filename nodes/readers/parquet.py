@@ -7,9 +7,10 @@ from typing import Any, Unpack
 
 from headrace.engine import Code, GraphError, Many, StatusError
 
+from ..columns import to_rows
 from ..extras import require
 from .base import ReaderOptions
-from .fields import check_names, to_rows
+from .fields import check_names
 from .files import InputFile, Paths, damaged
 from .ranges import RangeReader
 from .transit import in_batches

@@ -1,6 +1,6 @@
 """Importing this module loads numba."""
 
-from ..tfexample.jit import BYTES, INTS_OUT, Bytes, Ints, kernel, load64
+from ..jit import BYTES, INTS_OUT, Bytes, Ints, kernel, load64
 
 
 @kernel(BYTES, INTS_OUT)

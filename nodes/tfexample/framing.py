@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .jit import (
+from ..jit import (
     BYTES,
     BYTES_OUT,
     INT,

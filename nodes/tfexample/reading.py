@@ -8,7 +8,7 @@ that give a varying number of results write as many as fit and count them all, s
 and call again. They return that number and the index of the first faulty cell, or -1.
 """
 
-from .jit import (
+from ..jit import (
     BYTES,
     BYTES_OUT,
     INT,

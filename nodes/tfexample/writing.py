@@ -1,6 +1,6 @@
 """Kernels that write the wire format. Each fills `out` and `ends`, the data and the offsets of new `Records`."""
 
-from .jit import (
+from ..jit import (
     BYTES,
     BYTES_OUT,
     INT,

@@ -4,6 +4,6 @@ from ..extras import require
 
 require("numba", "trees")  # first, so that an error names this extra
 
-from ..tfexample.jit import BYTES, INT, INTS, INTS_OUT, kernel, load8, load32, step, types  # noqa: E402
+from ..jit import BYTES, INT, INTS, INTS_OUT, kernel, load8, load32, step, types  # noqa: E402
 
 __all__ = ["BYTES", "INT", "INTS", "INTS_OUT", "kernel", "load8", "load32", "step", "types"]

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 import numpy.typing as npt
 
-from ..extras import require
+from .extras import require
 
 numba: Any = require("numba", "tfrecord")
 cgutils: Any = require("numba.core.cgutils", "tfrecord")
