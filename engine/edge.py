@@ -20,6 +20,8 @@ class Edge:
         self.load = 0
         """Items that were sent and are not yet fully processed."""
         self.finished = 0
+        self.is_watched = inlet.buffer is not None
+        """Its writer needs to hear of each processed item."""
         self.demand = workers
         """How many items the reader would like to have waiting."""
         self._most_runs = 2 * workers + 1

@@ -150,6 +150,8 @@ class _Messages(_Any):
         self._acknowledged = [0] * len(self.outlets)
         self._unstopped = set(range(len(self.edges))) or {_CARRIER}
         self._started = False
+        for edge in self.outlets:
+            edge.is_watched = True
 
     def take(self, most: int) -> Taken | None:
         if (news := self._news()) is None:

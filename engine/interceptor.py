@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 from .arena import CLOSING, IDLE, NO_ITEM, POSITION, Arena, Heap
-from .codec import Decoder, Encoder
+from .codec import Decoder, Encoder, Holding
 from .failure import Failure
 from .instances import Instances
 from .messages import (
@@ -199,6 +199,7 @@ class Interceptor:
         elif self._halted != FAILED:
             blob = self._instances.snapshot()
             with self._encoder.lock:
-                offset, length = self._encoder.write([blob], [], [], 0)
-            return offset, length, length, 1
+                record, size = self._encoder.seal(blob, holdings := list[Holding]())
+                offset, length = self._encoder.write([record], [0], holdings, size)
+            return offset, length, size, 1
         return None

@@ -171,7 +171,7 @@ class Node(Generic[In, Out]):
     survives_errors: bool = False
     """A failed `process` leaves the state sound, so `on_error`, `retries` and `timeout` are allowed."""
     keeps_items: bool = False
-    """Items stay in the state after `process` returns, so `borrow` is refused."""
+    """Items stay in the state, so `borrow` is refused. A borrowed view lasts only until the next `snapshot`."""
     draws_random: bool = True
     """`process` may use the global generators, so the engine spends time on making them repeat."""
     runs_in_caller: Literal["never", "if unpicklable", "always"] = "never"

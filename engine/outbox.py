@@ -23,7 +23,7 @@ from .node import SKIP, Many, To
 from .plan import Spec, Step
 from .replay import Replay
 
-_FRAME_BYTES = 16 << 20
+_FRAME_BYTES = 10 << 20
 _PICKLE_BYTES = 512 << 10
 """The most that a frame holds in its pickle, by estimate, as opposed to blocks of their own."""
 _LENT = -(1 << 62)

@@ -4,10 +4,11 @@ from .tasks import Part
 
 _TASK_S = 0.010
 """Long enough that the round trip through the router costs about one percent."""
-_TASK_BYTES = 5 << 20
-"""Small enough that a frame is still in the CPU's cache when it is read."""
+_TASK_BYTES = 8 << 20
+"""Larger tasks save little more of the router's time, and fall out of the CPU's cache."""
 _MOST_ITEMS = 8192
 _GROWTH = 4
+_MEMORY = 0.8
 
 _SNAPSHOT_FLOOR_BYTES = 4 << 20
 _SNAPSHOT_CEILING_BYTES = 64 << 20
@@ -22,7 +23,7 @@ class Pace:
         self.size = 1
         """How many inputs to put into the next task."""
         self.item_s: float | None = None
-        self._item_bytes = 0.0
+        self._recent_items = self._recent_bytes = 0.0
         self._snapshot_bytes = 0
         self._snapshot_s = 0.0
         self.forget_work()
@@ -40,12 +41,15 @@ class Pace:
         return max(1, size)
 
     def worked(self, part: Part, busy_s: float, output_bytes: int) -> None:
-        item_s, item_bytes = max(busy_s, 1e-7) / part.size, output_bytes / part.size
+        item_s = max(busy_s, 1e-7) / part.size
         # A small task says little, and most of its time is overhead.
         weight = 1.0 if self.item_s is None else min(1.0, max(part.size / self.size, busy_s / _TASK_S)) / 2
         self.item_s = item_s * weight + (self.item_s or 0.0) * (1 - weight)
-        self._item_bytes = max(item_bytes, item_bytes * weight + self._item_bytes * (1 - weight))
-        fitting = min(_TASK_S / self.item_s, self._task_bytes / (self._item_bytes + 1), _MOST_ITEMS)
+        # Averaged over many tasks, because a node such as `Batch` emits in bursts.
+        self._recent_items = self._recent_items * _MEMORY + part.size
+        self._recent_bytes = self._recent_bytes * _MEMORY + output_bytes
+        by_bytes = self._task_bytes * self._recent_items / (self._recent_bytes + 1)
+        fitting = min(_TASK_S / self.item_s, by_bytes, _MOST_ITEMS)
         self.size = max(1, min(int(fitting), max(self.size, part.size * _GROWTH)))
         self._kept_s += busy_s
         self._kept_tasks += 1

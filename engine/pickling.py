@@ -24,6 +24,7 @@ import numpy as np
 from . import sharing
 
 _MOST_CLASSES = 4096
+_SMALL_BYTES = 64 << 10
 _DTYPE_NAMES = {id(dtype): dtype.str for dtype in map(np.dtype, "?bBhHiIlLefdFD")}  # these are singletons
 _loading = threading.local()
 
@@ -172,7 +173,7 @@ def describe_array(array: np.ndarray[Any, Any]) -> tuple[tuple[int, ...], Any, A
 
 
 def tensor_from_array(array: np.ndarray[Any, Any], dtype: object) -> object:
-    return importlib.import_module("torch").from_numpy(array).view(dtype)
+    return importlib.import_module("torch").from_numpy(np.require(array, requirements="W")).view(dtype)
 
 
 def _reduce_tensor(obj: Any) -> Reduction:
@@ -224,6 +225,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.clear_memo()
 
     def array_buffer(self, array: np.ndarray[Any, Any], order: Any) -> object:
+        if array.nbytes > _SMALL_BYTES and array.flags.forc and array.flags.writeable:
+            return pickle.PickleBuffer(array.ravel(order).view(np.uint8))
         return bytearray(array.tobytes(order))
 
     def reducer_override(self, obj: Any) -> Reduction:

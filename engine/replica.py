@@ -80,5 +80,6 @@ class Replica:
         return self.region is not None and self.region.freed_bytes > self.window_bytes
 
     def _read(self, size: int) -> None:
+        if self.blocked is not None or self.unread_bytes >= self.window_bytes:
+            self._wake(self.stage)
         self.unread_bytes -= size
-        self._wake(self.stage)

@@ -247,14 +247,16 @@ class Router:
         run = None
         if message.frame is not None:
             run = replica.accept(message.frame, message.groups, leased=part.kind != SNAPSHOT)
-            if part.kind != SNAPSHOT:
-                replica.items_by_port.update(message.ports or {0: len(run)})
+            if message.ports is not None:
+                replica.items_by_port.update(message.ports)
+            elif part.kind != SNAPSHOT:
+                replica.items_by_port[0] += message.frame[3]
         if message.outcome:
             replica.orders.popleft()
             replica.held_up = False
         if not part.stale:
             self.stages[replica.stage].receive(replica, part, message, run)
-            if message.outcome:
+            if message.outcome and self._specs[replica.stage].grows:
                 self._grow(replica.stage, 0.0)
         self.wake(replica.stage)
 

@@ -232,9 +232,10 @@ class Stage:
             column.leases = ()
         for edge, count in part.claims:
             edge.load -= count
-            edge.demand = (2 * len(self.replicas)) * self.pace.size
+            edge.demand = 2 * len(self.replicas) * self.pace.size
             edge.finished += count
-            self._router.wake(edge.writer)
+            if edge.is_watched or not edge.load:
+                self._router.wake(edge.writer)
         options = self.spec.options
         replica.items_done += part.size
         replica.private_bytes = message.private_bytes
@@ -350,7 +351,8 @@ class Stage:
             self.position += taken.size
             self._assign(task, replica, taken.claims)
             for edge, _ in taken.claims:
-                self._router.wake(edge.writer)
+                if edge.hungry:
+                    self._router.wake(edge.writer)
 
     def _input_end(self) -> End | None:
         return End() if self.intake.closed or self.position == self.spec.limit else self.intake.end()

@@ -1,5 +1,6 @@
 """Kinds that group items, and take groups apart."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
@@ -15,9 +16,6 @@ class Batch(Node[Any, Any]):
     With `max_wait`, a batch goes out short when its first item has waited so many seconds.
     """
 
-    keeps_items = True
-    draws_random = False
-
     def __init__(
         self,
         n: int,
@@ -26,7 +24,9 @@ class Batch(Node[Any, Any]):
         max_wait: float | None = None,
         **options: Unpack[NodeOptions],
     ) -> None:
-        super().__init__(**options)
+        defaults: NodeOptions = {"borrow": collate is True}  # stacking is then the only copy
+        super().__init__(**(defaults | options))
+        self.keeps_items = collate is not True
         self._n = check_count("Batch", "n", n)
         self._collate = collate if callable(collate) else collating.collate if collate else list
         self._drop_last = drop_last
@@ -63,6 +63,8 @@ class Batch(Node[Any, Any]):
             yield self._collate(self._items)
 
     def snapshot(self) -> list[Any]:
+        if self.node_options.borrow:
+            self._items = copy.deepcopy(self._items)
         return self._items
 
     def restore(self, state: list[Any]) -> None:

@@ -89,7 +89,7 @@ class Fuse(Node[In, Out]):
         self.outputs = steps[-1].outputs
         self.stateless = all(step.stateless and step.input_limit is None for step in steps)
         self.single_worker = any(step.single_worker for step in steps)
-        self.keeps_items = any(step.keeps_items for step in steps)
+        self.keeps_items = not self.stateless
         self.draws_random = any(step.draws_random for step in steps)
 
     def settings(self) -> Mapping[str, object]:
