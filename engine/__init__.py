@@ -1,5 +1,8 @@
 """The engine: flows, the node contract, and the carrier that runs them."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from headrace.storage import Code, HeadraceError, StatusError
 
 from .carrier import Carrier
@@ -56,6 +59,7 @@ __all__ = [
     "Reject",
     "ReplayError",
     "Report",
+    "SavedJob",
     "SourceNode",
     "StatusError",
     "StuckError",
@@ -65,10 +69,25 @@ __all__ = [
     "WorkerDied",
     "check_contract",
     "check_count",
+    "draw",
     "empty",
     "item_id",
     "letter_files",
+    "read_checkpoint",
     "read_letter",
     "share",
     "unique_request_id",
 ]
+
+if TYPE_CHECKING:
+    from .drawing import draw
+    from .inspection import SavedJob, read_checkpoint
+else:
+
+    def __getattr__(name):
+        """Every carrier's process imports this package, and needs none of these."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(
+            importlib.import_module(".drawing" if name == "draw" else ".inspection", __name__), name
+        )

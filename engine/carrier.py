@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Generic, Self
 
 from headrace.storage import HeadraceError
+from headrace.storage.disk import explained
 
 from .checkpoint import Checkpoint
 from .epoch import Epoch, exception_of
@@ -32,7 +33,7 @@ from .pickling import Classes
 from .planning import make_plan
 from .saved import Identity, take_cut
 from .session import Session
-from .stats import NodeStats, Report
+from .stats import NodeStats, Report, Sample
 from .system import reserve_standard_descriptors
 
 log = logging.getLogger("headrace")
@@ -53,6 +54,8 @@ class Carrier(Generic[Out]):
         memory: int | None = None,
         inline: bool = False,
         progress: bool = False,
+        trace: str | os.PathLike[str] | None = None,
+        report: str | os.PathLike[str] | None = None,
         checkpoint: Folder | None = None,
         checkpoint_every: float = 5.0,
         max_errors: int | None = 100,
@@ -76,6 +79,9 @@ class Carrier(Generic[Out]):
         self._launch = None if inline else prepare(self._plan, self._steps, self._classes, self._segments)
         self._identity = Identity(self._plan, self._steps)
         self._progress = progress
+        self._trace, self._report = (
+            None if file is None else os.path.abspath(file) for file in (trace, report)
+        )
         self._checkpoint_folder, self._checkpoint_every = checkpoint, checkpoint_every
         if dead_letters is None and checkpoint is not None:
             dead_letters = Path(checkpoint, "dead_letters")
@@ -88,10 +94,11 @@ class Carrier(Generic[Out]):
         self._epoch: Epoch | None = None
         self._next_epoch = 0
         self._next_cut: dict[str, Any] | None = None
-        self._last_stats = {
+        unstarted = {
             spec.name: NodeStats(1 if spec.grows else spec.options.replicas, is_source=not spec.inlets)
             for spec in self._plan.specs
         }
+        self._last_sample = Sample(unstarted, {})
 
     def __enter__(self) -> Self:
         self._entered = True
@@ -150,8 +157,9 @@ class Carrier(Generic[Out]):
             raise
         if not self._entered or self._job.checkpointed:
             self._stop(report=True)
+        elapsed_s, resumed = time.monotonic() - began, self._job.resumed
         return Report(
-            self.stats(), self.dead_letters, time.monotonic() - began, self._job.resumed, already_finished
+            self.stats(), self.dead_letters, elapsed_s, resumed, already_finished, self.bottleneck()
         )
 
     @property
@@ -160,10 +168,20 @@ class Carrier(Generic[Out]):
 
     def stats(self) -> dict[str, NodeStats]:
         """By node name. Any thread may ask, also after the carrier has closed."""
+        return self._sample().nodes
+
+    def bottleneck(self) -> str:
+        """What has limited the speed since the processes started, in words. Any thread may ask, at any time."""
+        from .bottleneck import explain
+
+        return explain(self._plan, self._sample()).words
+
+    def dump(self) -> str:
+        """What each interceptor is doing, with its item and stack. Any thread or signal handler may ask."""
         if (session := self._session) is not None:
-            with contextlib.suppress(WorkerDied, OSError):  # it is closing
-                self._last_stats = session.stats()
-        return self._last_stats
+            with contextlib.suppress(WorkerDied, OSError):
+                return session.dump()
+        return "The carrier is not running."
 
     def pids(self) -> dict[str, list[int]]:
         """The live processes of each node. Any thread may ask."""
@@ -213,6 +231,12 @@ class Carrier(Generic[Out]):
     def _session(self) -> Session | None:
         live = self._live
         return None if live is None else live.session
+
+    def _sample(self) -> Sample:
+        if (session := self._session) is not None:
+            with contextlib.suppress(WorkerDied, OSError):  # it is closing
+                self._last_sample = session.sample()
+        return self._last_sample
 
     def _items(self, borrow: bool) -> Iterator[Out]:
         if len(self._plan.open_ends) != 1:
@@ -304,6 +328,8 @@ class Carrier(Generic[Out]):
                 if self._checkpoint_folder is not None:
                     live.checkpoint = self._resume(self._checkpoint_folder, stack)
                 if not self._job.finished:
+                    for file in filter(None, (self._trace, self._report)):
+                        _check_writable(file)
                     for step in self._steps:
                         stack.enter_context(step.node.claim(self._job))
                     if live.checkpoint and not self._job.resumed:
@@ -314,17 +340,17 @@ class Carrier(Generic[Out]):
                         [live.checkpoint.fence] if live.checkpoint else []
                     )
                     stack.callback(lambda: live.last_messages.extend(session.close()))
-                    if self._progress:
-                        from .progress import Progress  # the terminal library is slow to load
+                    if self._progress or self._report:
+                        from .watcher import Watcher
 
-                        stack.enter_context(Progress(session.stats))
+                        stack.enter_context(Watcher(self._plan, session.sample, self._progress, self._report))
                 live.resources = stack.pop_all()
                 live.release = weakref.finalize(self, live.resources.close)
                 self._live = live
             return self._live
 
     def _resume(self, folder: Folder, stack: contextlib.ExitStack) -> Checkpoint:
-        checkpoint = Checkpoint(folder, self._checkpoint_every, self._identity, self._job, self._given_seed)
+        checkpoint = Checkpoint(folder, self._checkpoint_every, self._identity, self._plan, self._given_seed)
         stack.callback(checkpoint.close)
         if (state := checkpoint.state) is not None:
             self._seed, self._next_epoch, self._next_cut = state["seed"], state["epoch"], state["cut"]
@@ -334,10 +360,10 @@ class Carrier(Generic[Out]):
         return checkpoint
 
     def _open_session(self, fences: list[int]) -> Session:
+        common = self._steps, self._classes, self._next_epoch, self._seed
         if self._launch is None:
-            return InlineSession(self._plan, self._steps, self._classes, self._next_epoch, self._seed)
-        inherited = [*fences, *self._segments]
-        return LocalSession(self._launch, self._steps, self._classes, self._next_epoch, self._seed, inherited)
+            return InlineSession(self._plan, *common, self._trace)
+        return LocalSession(self._launch, *common, [*fences, *self._segments], self._trace)
 
     def _stop(self, report: bool) -> None:
         with self._lock:
@@ -357,6 +383,12 @@ class Carrier(Generic[Out]):
         reported = self._epoch is not None and self._epoch.ended and not self._epoch.succeeded
         if error is not None and report and not reported:
             raise exception_of(error, self._classes)
+
+
+def _check_writable(file: str) -> None:
+    """Before the job, and not after it."""
+    with explained(f"write {file}"):
+        open(file, "ab").close()
 
 
 @dataclasses.dataclass

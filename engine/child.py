@@ -6,25 +6,64 @@ import gc
 import os
 import signal
 import socket
-import sys
+import time
 import traceback
+from dataclasses import dataclass, field
 from typing import NoReturn
 
 from . import system
-from .arena import Arena
+from .arena import IDLE, Arena
 from .failure import Failure
 from .interceptor import Interceptor
 from .launch import Launch
 from .link import Link
 from .messages import Broken, Seat
 from .pickling import Classes
+from .poller import Peer
+from .relay import Levels, divert
+from .replica import Replica
 from .worker import serve
+
+STACK_SIGNAL = signal.SIGRTMIN + 3
+"""Makes an interceptor write its stack into its crash log."""
+SUPERVISORS_SIGNALS = (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+
+
+@dataclass(eq=False)
+class Process:
+    """The supervisor's record of it."""
+
+    replica: Replica
+    peer: Peer
+    pid: int | None
+    """None for a thread of the caller."""
+    crash_log: int = -1
+    born: float = field(default_factory=time.monotonic)
+    reading: tuple[int, int, int] = (IDLE, 0, 0)
+    reading_since: float = 0.0
+    timed_out_at: int | None = None
+    dismissed: bool = False
+    closing_s: float = 0.0
+
+    def take_log(self) -> str:
+        text = os.pread(self.crash_log, 1 << 20, 0).decode(errors="replace")
+        os.ftruncate(self.crash_log, 0)
+        os.lseek(self.crash_log, 0, os.SEEK_SET)
+        return text
 
 
 def run_child(
-    launch: Launch, seat: Seat, arena: Arena, connection: socket.socket, crash_log: int, supervisor: int
+    launch: Launch,
+    seat: Seat,
+    arena: Arena,
+    connection: socket.socket,
+    crash_log: int,
+    supervisor: int,
+    output: socket.socket,
+    levels: Levels,
 ) -> NoReturn:
     """Never returns or unwinds: the supervisor's objects, which the fork copied, must not be finalised here."""
+    spec, finish_output = launch.plan.specs[seat.stage], None
     status = 1
     try:
         gc.freeze()
@@ -32,9 +71,15 @@ def run_child(
         system.die_with_parent()
         if os.getppid() == supervisor:
             signal.set_wakeup_fd(-1)
-            for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            for number in SUPERVISORS_SIGNALS:
                 signal.signal(number, signal.SIG_DFL)
             faulthandler.enable(crash_log, all_threads=False)
+            if spec.is_async:
+                from .dump import write_coroutines
+
+                signal.signal(STACK_SIGNAL, lambda *_: write_coroutines(crash_log))
+            faulthandler.register(STACK_SIGNAL, crash_log, all_threads=spec.concurrent, chain=spec.is_async)
+            finish_output = divert(output, spec.name, levels)
             with contextlib.suppress(EOFError, ConnectionError):
                 _serve(launch, seat, arena, Link(connection))
             status = 0
@@ -42,8 +87,8 @@ def run_child(
         os.write(crash_log, traceback.format_exc().encode())
     finally:
         with contextlib.suppress(Exception):
-            sys.stdout.flush()
-            sys.stderr.flush()
+            if finish_output is not None:
+                finish_output()
         os._exit(status)
 
 

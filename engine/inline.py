@@ -5,10 +5,12 @@ import copy
 import dataclasses
 import functools
 import math
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from .activity import Meter
 from .arena import Arena
 from .errors import GraphError
 from .instances import Generators, load_generators, save_generators
@@ -19,11 +21,13 @@ from .pickling import Classes
 from .plan import Plan, Step
 from .replica import Replica
 from .router import Router
-from .stats import NodeStats
+from .stats import BUSY, FINISHED, Sample
 
 
 class InlineSession:
-    def __init__(self, plan: Plan, steps: list[Step], classes: Classes, epoch: int, seed: int) -> None:
+    def __init__(
+        self, plan: Plan, steps: list[Step], classes: Classes, epoch: int, seed: int, trace: str | None = None
+    ) -> None:
         self._plan = plan
         self._steps = steps
         self._classes = classes
@@ -32,7 +36,15 @@ class InlineSession:
         self.live: dict[Replica, Interceptor] = {}
         self.alarms: list[tuple[float, Callable[[], object]]] = []
         self._generators: dict[Replica, Generators] = {}
+        self._meter = Meter(self.router)
+        self._threads: dict[int, int] = {}
+        """The node that is at work, and the thread that runs it."""
+        self._trace = None
         try:
+            if trace is not None:
+                from .trace import Trace
+
+                self._trace = Trace(trace, self.router)
             self.follow_router()
         except BaseException:
             self.close()
@@ -83,7 +95,15 @@ class InlineSession:
 
     def work(self, replica: Replica) -> None:
         interceptor = self.live[replica]
+        self._meter.credit([])
+        if self._trace is not None:
+            self._trace.follow([(replica, BUSY)])
+        self._threads = {replica.stage: threading.get_ident()}
         self._as(replica, interceptor.close if interceptor.closing else interceptor.step)
+        self._threads = {}
+        self._meter.credit(self._only(replica))
+        if self._trace is not None:
+            self._trace.follow(())
         if interceptor.closing:
             self.router.counts[replica.stage].recycles += 1
             self.replace(replica)
@@ -119,8 +139,17 @@ class InlineSession:
     def sender(self, replica: Replica) -> Callable[[Message], None]:
         return functools.partial(self.router.receive, replica)
 
-    def stats(self) -> dict[str, NodeStats]:
-        return self.router.stats()
+    def sample(self) -> Sample:
+        for _ in range(100):
+            with contextlib.suppress(RuntimeError):  # a queue has changed under a thread that watches
+                return self._meter.sample({})
+        return Sample(self.router.stats(), {})
+
+    def dump(self) -> str:
+        from .dump import describe, sight
+
+        sightings, _held = sight(self.router, self.arena, {})
+        return describe(list(sightings.values()), self.arena, self._classes, self._threads)
 
     def pids(self) -> dict[str, list[int]]:
         return {spec.name: [] for spec in self._plan.specs}
@@ -134,9 +163,15 @@ class InlineSession:
     def close(self) -> list[Message]:
         with contextlib.closing(self.arena):
             self.router.abandon()
+            if self._trace is not None:
+                self._trace.close()
             for replica, interceptor in self.live.items():
                 self._as(replica, interceptor.close)
         return [*self.router.caller.mail, Closed(self.router.broken)]
+
+    def _only(self, busy: Replica) -> list[tuple[Replica, int]]:
+        """Here one works at a time, and the others are neither starved nor blocked."""
+        return [(each, BUSY if each is busy else FINISHED) for each in self.live]
 
     def _as(self, replica: Replica, action: Callable[[], object]) -> None:
         """Run with the replica's own global generators, as a process would, and leave the caller's alone."""

@@ -1,6 +1,7 @@
 """The caller's handle on a graph that runs in processes on this machine."""
 
 import contextlib
+import contextvars
 import copy
 import dataclasses
 import os
@@ -18,10 +19,11 @@ from .errors import WorkerDied
 from .interceptor import Interceptor
 from .launch import Launch, environment
 from .link import Link, pack
-from .messages import Close, Closed, Message
+from .messages import Begin, Close, Closed, Ended, Message
 from .pickling import Classes
 from .plan import Step
-from .stats import NodeStats
+from .relay import Relay, log_levels
+from .stats import Sample
 from .worker import serve
 
 _BOOT = (
@@ -42,9 +44,12 @@ class LocalSession:
         epoch: int,
         seed: int,
         inherited: Sequence[int],
+        trace: str | None = None,
     ) -> None:
         """Every process of the job holds the descriptors in `inherited` open for as long as it lives."""
         self._owner = os.getpid()
+        self._classes = classes
+        self._feeders: dict[int, int] = {}
         self._marker = secrets.token_hex(16)
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as theirs:
             self.arena = Arena()
@@ -59,32 +64,48 @@ class LocalSession:
             near, link_fd = connect()
             self._link = Link(near)
             self._control, control_fd = connect(socket.SOCK_SEQPACKET)
+            output, output_fd = connect(socket.SOCK_SEQPACKET)
+            self._relay = Relay(output, self.dump)
+            undo.callback(self._relay.close)
             feeds = {
                 number: connect() for number, shipment in enumerate(launch.shipments) if shipment is None
             }
             feed_fds = {number: fd for number, (_, fd) in feeds.items()}
-            arguments = (link_fd, control_fd, self.arena.fd, self._owner, *inherited, *feed_fds.values())
+            arguments = (
+                link_fd,
+                control_fd,
+                output_fd,
+                self.arena.fd,
+                self._owner,
+                *inherited,
+                *feed_fds.values(),
+            )
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, " ".join(map(str, arguments)), *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,
                 env={**environment(launch.plan, seed), _MARKER: self._marker},
-                pass_fds=arguments[:3] + arguments[4:],
+                pass_fds=arguments[:4] + arguments[5:],
                 start_new_session=True,
             )
             undo.callback(self._wait_for_exit)
             undo.callback(near.shutdown, socket.SHUT_RDWR)
             theirs.close()
             with self._watching():
-                near.sendall(pack((launch, epoch, seed, feed_fds, sys.argv)), socket.MSG_NOSIGNAL)
+                brief = launch, epoch, seed, feed_fds, sys.argv, log_levels(), trace
+                near.sendall(pack(brief), socket.MSG_NOSIGNAL)
             for number, (connection, _) in feeds.items():
                 step = dataclasses.replace(steps[number], node=copy.copy(steps[number].node))
                 arguments_ = launch, step, classes, Link(connection)
-                threading.Thread(
+                feeder = threading.Thread(
                     target=self._feed, args=arguments_, name="headrace feed", daemon=True
-                ).start()
+                )
+                feeder.start()
+                self._feeders[number] = feeder.ident or 0
             self._undo = undo.pop_all()
 
     def send(self, message: Message) -> None:
+        if type(message) is Begin:
+            self._relay.context = contextvars.copy_context()
         try:
             self._link.send(message)
         except ConnectionError:
@@ -92,13 +113,22 @@ class LocalSession:
 
     def receive(self, timeout_s: float | None) -> list[Message]:
         try:
-            return self._link.receive() if timeout_s is None or self._link.has_data(timeout_s) else []
+            messages = self._link.receive() if timeout_s is None or self._link.has_data(timeout_s) else []
         except EOFError:
             raise self._lost() from None
+        if messages and type(messages[-1]) in (Ended, Closed):
+            self._relay.catch_up()
+        return messages
 
-    def stats(self) -> dict[str, NodeStats]:
-        with self._ask("stats") as stats:
-            return stats  # type: ignore[no-any-return]
+    def sample(self) -> Sample:
+        with self._ask("sample") as sample:
+            return sample  # type: ignore[no-any-return]
+
+    def dump(self) -> str:
+        from .dump import describe
+
+        with self._ask("dump") as sightings:
+            return describe(sightings, self.arena, self._classes, self._feeders)
 
     def pids(self) -> dict[str, list[int]]:
         with self._ask("pids") as pids:

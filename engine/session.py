@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from .arena import Arena
 from .messages import Message
-from .stats import NodeStats
+from .stats import Sample
 
 
 class Session(Protocol):
@@ -16,7 +16,10 @@ class Session(Protocol):
     def receive(self, timeout_s: float | None) -> list[Message]:
         """The router's next messages to the caller. There may be none, even before the time is up."""
 
-    def stats(self) -> dict[str, NodeStats]: ...
+    def sample(self) -> Sample: ...
+
+    def dump(self) -> str:
+        """Each interceptor's item and stack."""
 
     def pids(self) -> dict[str, list[int]]: ...
 

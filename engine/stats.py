@@ -1,8 +1,21 @@
 """What a carrier tells of its work."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .letters import DeadLetter
+
+BUSY, STARVED, BLOCKED, STARTING, FINISHED = range(5)
+"""The activities of a replica."""
+Times = Sequence[Sequence[float]]
+"""For each worker of a node, the seconds spent in each activity."""
+
+
+def shares(times: Times, earlier: Times = ()) -> list[float]:
+    """The share of each activity since `earlier`, over all workers."""
+    spent = [sum(t[n] for t in times) - sum(t[n] for t in earlier) for n in range(FINISHED + 1)]
+    return [seconds / (sum(spent) or 1.0) for seconds in spent]
 
 
 @dataclass(frozen=True)
@@ -27,6 +40,29 @@ class NodeStats:
     """Of the node's outputs. The sum over all nodes is what `memory` bounds."""
     kept_bytes: int = 0
     """The node's snapshots, and its outputs that readers keep for a replay."""
+    done: float | None = None
+    """The share of this epoch's work that is done, if the sources know their length."""
+    busy: float = 0.0
+    """The share of the workers' time during epochs, by sampling. So are the next two."""
+    starved: float = 0.0
+    """Waiting for input."""
+    blocked: float = 0.0
+    """Waiting for the nodes after it."""
+    fill: float = 0.0
+    """Of the fullest input edge. At 1 its writer is held back."""
+    private_bytes: int = 0
+    """The memory of the node's processes, without what they share."""
+    cpu_s: float = 0.0
+
+
+class Sample(NamedTuple):
+    """A running graph at one moment."""
+
+    nodes: dict[str, NodeStats]
+    times: dict[str, Times]
+    """For each node, and for the caller's loop."""
+    running_s: float = 0.0
+    """The time during which an epoch was under way."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +75,8 @@ class Report:
     resumed: bool = False
     already_finished: bool = False
     """The checkpoint showed that the job had finished, so nothing was run."""
+    bottleneck: str = ""
+    """What limited the speed, in words."""
 
     @property
     def restarts(self) -> int:

@@ -8,23 +8,24 @@ caller, and each interceptor leads a process group, which ends with it.
 import contextlib
 import functools
 import os
-import pickle
 import signal
 import socket
 import sys
 import time
-from dataclasses import dataclass, field
 
 import numpy.random  # noqa: F401 - loaded once, for all interceptors
 
 from . import system
+from .activity import activities
 from .arena import BEATS, CLOSING, IDLE, NO_ITEM, POSITION, Arena
-from .child import run_child
+from .child import STACK_SIGNAL, SUPERVISORS_SIGNALS, Process, run_child
+from .control import Control
 from .errors import ItemTimeout, WorkerDied
 from .launch import Launch
 from .link import Link, pack, pack_messages
 from .messages import Begin, Close, Closed, Restarted
 from .poller import Peer, Poller
+from .relay import ask_for_dump
 from .replica import Replica
 from .restarts import Death, Record
 from .router import Router
@@ -34,49 +35,47 @@ _STALE_GRACE_S = 2.0
 """How long a new epoch waits for a call that belongs to the last one."""
 _BUSY_GRACE_S = 0.5
 _CLOSE_GRACE_S = 60.0
-_SNAPSHOT_WAIT_S = 0.25
-
-
-@dataclass(eq=False)
-class _Process:
-    replica: Replica
-    peer: Peer
-    pid: int | None
-    """None for a thread of the caller."""
-    crash_log: int = -1
-    born: float = field(default_factory=time.monotonic)
-    reading: tuple[int, int, int] = (IDLE, 0, 0)
-    reading_since: float = 0.0
-    timed_out_at: int | None = None
-    dismissed: bool = False
-    closing_s: float = 0.0
 
 
 class Supervisor:
-    def __init__(self, link: socket.socket, control: socket.socket, arena: Arena, caller_pid: int) -> None:
+    def __init__(
+        self,
+        link: socket.socket,
+        control: socket.socket,
+        output: socket.socket,
+        arena: Arena,
+        caller_pid: int,
+    ) -> None:
+        self._output = output
         self._arena = arena
         self._caller_pid = caller_pid
         self._poller = Poller()
         self._caller = Peer(self._poller, link, self._read_caller)
-        self._control = Peer(self._poller, control, self._read_request)
         self._launch: Launch
-        self._launch, epoch, seed, self._fed, sys.argv = Link(link).receive_value()
+        self._launch, epoch, seed, self._fed, sys.argv, self._levels, trace = Link(link).receive_value()
         self._specs = self._launch.plan.specs
         self._router = Router(self._launch.plan, arena, epoch, seed)
-        self._processes: dict[Replica, _Process] = {}
+        self._processes: dict[Replica, Process] = {}
         self._records = {r: Record(self._specs[r.stage].options.retries) for r in self._router.interceptors()}
-        self._cuts: list[tuple[Peer, int | None, float]] = []
+        self._control = Control(control, self._poller, self._router, arena, self._processes)
         self._closing = False
+        self._trace = None
+        if trace is not None:
+            from .trace import Trace
+
+            self._trace = Trace(trace, self._router)
 
         exits, self._exit_notice = socket.socketpair()
         self._exit_notice.setblocking(False)
         self._exits = Peer(self._poller, exits, self._reap)
         signal.set_wakeup_fd(self._exit_notice.fileno(), warn_on_full_buffer=False)
-        for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for number in SUPERVISORS_SIGNALS:
             signal.signal(number, lambda *_: None)
+        signal.signal(signal.SIGUSR1, lambda *_: ask_for_dump(output))
+        signal.signal(STACK_SIGNAL, signal.SIG_IGN)  # for a child that is asked before it can answer
 
     def run(self) -> None:
-        router = self._router
+        router, control = self._router, self._control
         self._follow_router()
         self._tick()
         while self._caller.is_open and (self._processes or not self._closing):
@@ -85,9 +84,14 @@ class Supervisor:
             while router.unborn or router.alarms:
                 self._follow_router()
                 router.settle()
-            if self._cuts:
-                self._answer_cuts()
+            if control.cuts:
+                control.answer_cuts(self._closing)
+            if self._trace is not None:
+                self._trace.follow(activities(router))
             self._deliver()
+            control.sampler.turned()
+        if self._trace is not None:
+            self._trace.close()
         if self._caller.is_open:
             with contextlib.suppress(OSError):
                 self._caller.socket.sendall(self._caller.unsent + pack_messages([Closed(router.broken)]))
@@ -138,10 +142,12 @@ class Supervisor:
             crash_log, supervisor = system.anonymous_file("headrace-crash"), os.getpid()
             if (pid := os.fork()) == 0:
                 self._leave_behind(ours)
-                run_child(self._launch, seat, self._arena, theirs, crash_log, supervisor)
+                run_child(
+                    self._launch, seat, self._arena, theirs, crash_log, supervisor, self._output, self._levels
+                )
             theirs.close()
         peer = Peer(self._poller, ours, functools.partial(self._read, replica))
-        process = self._processes[replica] = _Process(replica, peer, pid, crash_log)
+        process = self._processes[replica] = Process(replica, peer, pid, crash_log)
         if self._specs[replica.stage].options.timeout is not None and not self._specs[replica.stage].is_async:
             self._check_timeout(process)
 
@@ -187,46 +193,14 @@ class Supervisor:
                         _STALE_GRACE_S, functools.partial(self._dismiss_stale, self._in_hand())
                     )
 
-    def _in_hand(self) -> list[tuple[_Process, int]]:
+    def _in_hand(self) -> list[tuple[Process, int]]:
         return [(p, id(r.orders[0])) for r, p in self._processes.items() if r.orders and r.orders[0].stale]
 
-    def _dismiss_stale(self, suspects: list[tuple[_Process, int]]) -> None:
+    def _dismiss_stale(self, suspects: list[tuple[Process, int]]) -> None:
         for process, _ in set(suspects) & set(self._in_hand()):
             if self._arena.gauge(process.replica.gauge)[POSITION] >= 0:
                 process.dismissed = True
                 self._kill(process)
-
-    def _read_request(self) -> None:
-        """Each request brings a socket for its answer, so that any thread or signal handler may ask."""
-        data, fds, _, _ = socket.recv_fds(self._control.socket, 1024, 1)
-        if not fds:
-            self._control.close()
-            return
-        os.set_inheritable(fds[0], False)
-        peer = Peer(self._poller, socket.socket(fileno=fds[0]), lambda: peer.close())
-        what, consumed = pickle.loads(data)
-        if what == "stats":
-            peer.write(pack(self._router.stats()))
-        elif what == "pids":
-            pids: dict[str, list[int]] = {spec.name: [] for spec in self._specs}
-            for replica in self._router.interceptors():
-                if (process := self._processes.get(replica)) and process.pid:
-                    pids[self._specs[replica.stage].name].append(process.pid)
-            peer.write(pack(pids))
-        else:
-            self._router.request_snapshots()
-            self._cuts.append((peer, consumed, time.monotonic() + _SNAPSHOT_WAIT_S))
-            self._poller.later(_SNAPSHOT_WAIT_S, lambda: None)
-
-    def _answer_cuts(self) -> None:
-        while self._cuts and (not self._router.snapshots_pending or time.monotonic() >= self._cuts[0][2]):
-            peer, consumed, _ = self._cuts.pop(0)
-            if self._closing:  # the epoch has been dropped
-                peer.close()
-            elif peer.is_open:
-                cut, held = self._router.cut(consumed)
-                peer.on_readable = functools.partial(lambda peer, _held: peer.close(), peer, held)
-                peer.write(pack(cut))
 
     def _tick(self) -> None:
         if os.getppid() != self._caller_pid:  # the link may outlive the caller, in a child that it forked
@@ -238,7 +212,7 @@ class Supervisor:
                 self._kill(process)
         self._poller.later(_TICK_S, self._tick)
 
-    def _check_timeout(self, process: _Process) -> None:
+    def _check_timeout(self, process: Process) -> None:
         replica, timeout_s = process.replica, self._specs[process.replica.stage].options.timeout
         if self._processes.get(replica) is not process or timeout_s is None:
             return
@@ -251,7 +225,7 @@ class Supervisor:
             self._kill(process)
         self._poller.later(min(1.0, max(0.01, timeout_s / 10)), lambda: self._check_timeout(process))
 
-    def _kill(self, process: _Process) -> None:
+    def _kill(self, process: Process) -> None:
         if process.pid is not None and self._processes.get(process.replica) is process:
             os.kill(process.pid, signal.SIGKILL)
             with contextlib.suppress(ProcessLookupError):
@@ -268,14 +242,14 @@ class Supervisor:
                 if process is not None:
                     self._bury(process, os.waitstatus_to_exitcode(status))
 
-    def _bury(self, process: _Process, code: int) -> None:
+    def _bury(self, process: Process, code: int) -> None:
         router, replica = self._router, process.replica
         with contextlib.suppress(EOFError):
             while process.peer.is_open and process.peer.has_data():
                 for message in process.peer.receive(wait=False):
                     router.receive(replica, message)
         process.peer.close()
-        last_words = os.pread(process.crash_log, 1 << 16, 0).decode(errors="replace").strip()
+        last_words = process.take_log().strip()
         os.close(process.crash_log)
         del self._processes[replica]
         if self._closing or router.broken is not None:
@@ -287,7 +261,7 @@ class Supervisor:
         else:
             self._recover(process, code, last_words)
 
-    def _recover(self, process: _Process, code: int, last_words: str) -> None:
+    def _recover(self, process: Process, code: int, last_words: str) -> None:
         router, replica = self._router, process.replica
         position = self._arena.gauge(replica.gauge)[POSITION]
         timed_out = process.timed_out_at == position
@@ -305,6 +279,8 @@ class Supervisor:
         )
         text += "" if position < 0 else f" on item {position}"
         details = f"\n{last_words}" if last_words else ""
+        if self._trace is not None:
+            self._trace.note(replica, text)
         restart = self._records[replica].judge(death)
         if restart is not None and restart.condemn:
             router.condemn(replica, position, (ItemTimeout if timed_out else WorkerDied)(text + details))
@@ -349,16 +325,20 @@ def _is_stopped(pid: int | None) -> bool:
     )
 
 
-def main(link: int, control: int, arena: int, caller_pid: int, *inherited: int) -> None:
+def main(link: int, control: int, output: int, arena: int, caller_pid: int, *inherited: int) -> None:
     system.name_process("headrace")
     system.adopt_orphans()
-    for fd in (link, control, arena, *inherited):
+    for fd in (link, control, output, arena, *inherited):
         os.set_inheritable(fd, False)
     if sys.stdout is not None:
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     try:
         supervisor = Supervisor(
-            socket.socket(fileno=link), socket.socket(fileno=control), Arena(arena), caller_pid
+            socket.socket(fileno=link),
+            socket.socket(fileno=control),
+            socket.socket(fileno=output),
+            Arena(arena),
+            caller_pid,
         )
     except (EOFError, ConnectionError):
         return

@@ -7,6 +7,8 @@ import click
 from headrace.storage import HeadraceError
 
 from .attrs import attrs
+from .checkpoint import checkpoint
+from .graph import graph
 from .kinds import kinds
 from .run import run
 from .tree import tree
@@ -20,7 +22,7 @@ class _Commands(click.Group):
             raise click.ClickException("\n".join([str(error), *getattr(error, "__notes__", [])])) from error
 
 
-@click.group(cls=_Commands, commands=[run, kinds, attrs, tree])
+@click.group(cls=_Commands, commands=[run, graph, checkpoint, kinds, attrs, tree])
 @click.version_option(package_name="headrace")
 def main() -> None:
     """Run graphs of Python steps on all cores."""

@@ -1,9 +1,12 @@
 """`headrace run`."""
 
+import contextlib
 import logging
 import signal
 import sys
+import threading
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +18,7 @@ if TYPE_CHECKING:
     from headrace.engine import Report
 
 _FOLDER = click.Path(file_okay=False, path_type=Path)
+_FILE = click.Path(dir_okay=False, path_type=Path)
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
@@ -27,21 +31,32 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
 @click.option("--seed", type=click.IntRange(min=0))
 @click.option("--memory", type=int, metavar="BYTES", help="Bound the unread frames of all edges.")
 @click.option("--inline", is_flag=True, help="Run in this process, for a debugger.")
+@click.option("--trace", type=_FILE, help="Write a timeline that Perfetto opens.")
+@click.option("--report", type=_FILE, help="Write an HTML page with the graph and its throughput.")
 @click.option("--quiet", is_flag=True, help="Show no progress and no summary.")
 def run(file: Path, arguments: tuple[str, ...], quiet: bool, **options: Any) -> None:
     """Run the `flow` of FILE: a flow, several, or a function of ARGUMENTS that returns them.
 
     The exit status is 0 if the job finished, 1 if it failed, 2 if the command or the graph was refused, and
-    128 plus the signal's number if it was stopped.
+    128 plus the signal's number if it was stopped. SIGUSR1 shows each worker's item and stack.
     """
-    from headrace.engine import Carrier, GraphError
+    from headrace.engine import Carrier
 
     from .jobfile import load_flows
 
     _log_to_stderr()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    signal.signal(signal.SIGUSR1, lambda *_: click.echo("The job has not started yet.", err=True))
+
+    def dump() -> None:
+        print(carrier.dump(), file=sys.stderr)
+
     try:
-        report = Carrier(*load_flows(file, arguments), progress=not quiet, **options).run()
+        with reporting_errors(file):
+            carrier = Carrier(*load_flows(file, arguments), progress=not quiet, **options)
+            # The handler itself might have interrupted a write to the same stream.
+            signal.signal(signal.SIGUSR1, lambda *_: threading.Thread(target=dump, daemon=True).start())
+            report = carrier.run()
     except (KeyboardInterrupt, SystemExit) as stop:
         status = 128 + signal.SIGINT if isinstance(stop, KeyboardInterrupt) else stop.code
         if status in (128 + signal.SIGINT, 128 + signal.SIGTERM):
@@ -49,13 +64,21 @@ def run(file: Path, arguments: tuple[str, ...], quiet: bool, **options: Any) -> 
                 "Stopped." + (" The same command carries on." if options["checkpoint"] else ""), err=True
             )
         sys.exit(status)
+    if not quiet and not report.already_finished:
+        _summarise(report)
+
+
+@contextlib.contextmanager
+def reporting_errors(file: Path) -> Iterator[None]:
+    from headrace.engine import GraphError
+
+    try:
+        yield
     except click.ClickException:
         raise
     except Exception as error:
         click.echo(_explain(error, file), err=True)
         sys.exit(2 if isinstance(error, GraphError) else 1)
-    if not quiet and not report.already_finished:
-        _summarise(report)
 
 
 class _Stderr(logging.Handler):
@@ -85,14 +108,8 @@ def _explain(error: Exception, file: Path) -> str:
 
 
 def _summarise(report: "Report") -> None:
-    from rich.console import Console
-
-    from headrace.engine.progress import table
-
-    console = Console(stderr=True)
-    console.print(table(report.nodes, report.elapsed_s))
     facts = [f"Finished in {report.elapsed_s:.1f} s"]
     facts += ["resumed from the checkpoint"] if report.resumed else []
     facts += [f"restarts: {report.restarts}"] if report.restarts else []
     facts += [f"items skipped: {len(report.dead_letters)}"] if report.dead_letters else []
-    console.out("; ".join(facts) + ".", highlight=False)
+    click.echo("; ".join(facts) + ".", err=True)
