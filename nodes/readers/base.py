@@ -8,7 +8,7 @@ from typing import Any, TypeVar, Unpack
 
 from headrace.engine import Flow, GraphError, NodeOptions, SourceNode, check_count
 
-from .files import Paths, find_files, fingerprints, take_shard
+from .files import InputFile, Paths, find_files, fingerprints, take_shard
 
 T = TypeVar("T")
 
@@ -29,14 +29,20 @@ class Reader(Flow[Any]):
         self.kind = kind = type(self).__name__
         size = options.pop("batch_size", None)
         self.batch_size = None if size is None else check_count(kind, "batch_size", size)
-        self._shard = options.pop("shard", None) or (0, 1)
+        shard = options.pop("shard", None)
+        self._shard = (0, 1) if shard is None else shard
         self._compression = options.pop("compression", "infer")
-        self.files = take_shard(kind, find_files(kind, paths, self._compression), self._shard)
+        found = find_files(kind, paths, self._compression)
+        self.inspect(found)
+        self.files = take_shard(kind, found, self._shard)
         for option in ("key", "buffer"):
             if options.get(option) is not None:
                 raise GraphError(f"{kind} is a source: it has no input for {option} to apply to")
         rest: Any = options
         self._origin = self.build(rest).origin()
+
+    def inspect(self, files: list[InputFile]) -> None:
+        """Sees the files of all shards, for what they must agree on."""
 
     def build(self, options: NodeOptions) -> Flow[Any]:
         """The nodes that do the reading."""

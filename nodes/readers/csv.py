@@ -119,7 +119,7 @@ class ReadCsv(TextReader):
             error.add_note("a quote in that row may never be closed")
         return error
 
-    def scan(self, block: Block, final: bool) -> Scan:
+    def find_records(self, block: Block, final: bool) -> Scan:
         data, delimiter = block.data, block.header["delimiter"].encode()
         ends = all_ends = line_ends(data, final)
         has_quotes = self._quoted and QUOTE in data

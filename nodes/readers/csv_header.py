@@ -35,6 +35,7 @@ class _Reading:
         self.delimiter = delimiter
         self.rows = rows = list(itertools.islice(sample, _SAMPLE_ROWS))
         named = [n for n, row in enumerate(rows) if wanted and _folded(wanted) <= _folded(row.cells)]
+        named = [n for n in named if not _continues_table(rows[:n], rows[n])]
         wide = [
             n for n, row in enumerate(rows) if row.filled > 1 or (row.filled and not row.cells[0].strip())
         ]
@@ -62,6 +63,12 @@ class _Reading:
             or (len(above.cells) == self.width > 2)
             or any(all(map(_NUMBER.fullmatch, column)) for column in columns)
         )
+
+
+def _continues_table(above: list[_Row], row: _Row) -> bool:
+    """Whether the row is shaped like those above it, so that a wanted name in it may be just a value."""
+    alike = sum(len(other.cells) == len(row.cells) and other.filled >= row.filled for other in above)
+    return alike > (len(row.cells) == 1) and row.first_line == above[-1].last_line + 1
 
 
 def _folded(names: Sequence[str]) -> set[str]:
@@ -175,4 +182,7 @@ def check_found(names: list[str | None], wanted: list[str], line: int) -> None:
     if re.search("[\0\udc80-\udcff]", "".join(found)):
         raise UnclearHeader(f"line {line} is not UTF-8; name the file's encoding, such as encoding='cp1252'")
     if found and (missing := [name for name in wanted if name not in found]):
-        raise UnclearHeader(f"there is no column {missing[0]!r}; the header in line {line} has {found[:50]}")
+        raise UnclearHeader(
+            f"there is no column {missing[0]!r}; the header in line {line} has {found[:50]} "
+            "(if another line is the header, pass skip_lines=)"
+        )

@@ -1,5 +1,6 @@
 """`types=` and `columns=`: from text to values, and from values to rows or arrays."""
 
+import contextlib
 import datetime
 import functools
 import re
@@ -20,6 +21,7 @@ Types = Mapping[str, Any]
 
 _BOOLS = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
 _DTYPES = {int: np.int64, float: np.float64, bool: np.bool_}
+_AS_IS = contextlib.nullcontext()
 
 
 class Field:
@@ -52,9 +54,10 @@ class Field:
 
     def convert_all(self, texts: Sequence[str]) -> Sequence[Any]:
         try:
-            if self.optional:
-                return [self.from_text(text) if text else None for text in texts]
-            return texts if self.kind is str else list(map(self.from_text, texts))
+            with self._refusing_overflow():
+                if self.optional:
+                    return [self.from_text(text) if text else None for text in texts]
+                return texts if self.kind is str else list(map(self.from_text, texts))
         except Exception:
             return [self.convert(text, batched=False) for text in texts]
 
@@ -64,10 +67,15 @@ class Field:
         if self.dtype.kind in "iu" and text.endswith(".0"):  # as pandas writes the ints of a column with gaps
             text = text[:-2] or "0"
         try:
-            value = self.from_text(text)
+            with self._refusing_overflow():
+                value = self.from_text(text)
         except Exception as error:
             raise self.refuse(text, "" if self.dtype.kind in "iufb" else f" ({error})") from None
         return self.fitted(value) if batched else value
+
+    def _refusing_overflow(self) -> contextlib.AbstractContextManager[object]:
+        """numpy would make infinity of a number too large for its type."""
+        return np.errstate(over="raise") if self.kind in (np.float16, np.float32) else _AS_IS
 
     def fitted(self, value: Any) -> Any:
         if self.kind is int and not -(1 << 63) <= value < 1 << 63:

@@ -18,6 +18,8 @@ Pieces = Generator[tuple[int, bytes], None, None]
 """A file's content. Each piece comes with how far the reading has come on disk."""
 
 _CHECKSUMMED_BYTES = 256 << 20
+_NOT_DATA = {"_SUCCESS", "_metadata", "_common_metadata", "_temporary"}
+"""What Spark and Dask leave beside their output. The last holds attempts that were never committed."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,8 @@ def _expand(owner: str, path: str) -> list[str]:
     elif os.path.exists(path):
         return [path]
     else:
-        matches = sorted(glob.glob(path, recursive=True))
+        unasked = _NOT_DATA - set(path.split(os.sep))
+        matches = [m for m in sorted(glob.glob(path, recursive=True)) if unasked.isdisjoint(m.split(os.sep))]
         inside = (_walk(match) if os.path.isdir(match) else [match] for match in matches)
         names = list(dict.fromkeys(name for some in inside for name in some))
         problem = f"there is no file {path}" if glob.escape(path) == path else f"no file matches {path}"
@@ -115,9 +118,9 @@ def _expand(owner: str, path: str) -> list[str]:
 
 
 def _walk(folder: str) -> Iterator[str]:
-    """Hidden entries are left out, such as what a sink has staged, and so is the marker that Spark leaves."""
+    """Hidden entries are left out, such as what a sink has staged."""
     for name in sorted(os.listdir(folder)):
-        if not name.startswith(".") and name != "_SUCCESS":
+        if not name.startswith(".") and name not in _NOT_DATA:
             path = os.path.join(folder, name)
             yield from _walk(path) if os.path.isdir(path) else [path]
 

@@ -16,6 +16,8 @@ import numpy as np
 import numpy.typing as npt
 import orjson
 
+from headrace.engine import Code, Reject, StatusError
+
 from ..columns import Columns
 from .fields import Field, Types, check_names, to_array
 from .files import Paths
@@ -43,6 +45,7 @@ class ReadJsonl(TextReader):
     ) -> None:
         self._fields = {name: Field("ReadJsonl", name, kind) for name, kind in (types or {}).items()}
         self._columns = check_names("ReadJsonl", "columns", columns)
+        self._decimals = [name for name, field in self._fields.items() if field.label == "Decimal"]
         super().__init__(paths, **options)
         self._needs_objects = bool(self._fields or self._columns or self.batch_size)
 
@@ -58,6 +61,9 @@ class ReadJsonl(TextReader):
             return row
         if type(row) is not dict:
             raise BadValue(f"a row with columns is a JSON object, not {type(row).__name__}", 1)
+        if rounded := [name for name in self._decimals if type(row.get(name)) is float]:
+            as_written = json.loads(line.removeprefix("\ufeff"), parse_float=str)
+            row.update({name: as_written[name] for name in rounded})
         for name, field in self._fields.items():
             row[name] = self._typed(field, row.get(name))
         return row if self._columns is None else {name: row.get(name) for name in self._columns}
@@ -72,6 +78,8 @@ class ReadJsonl(TextReader):
         if value is None or field.kind in (str, list, dict):
             raise field.refuse(value)
         if field.dtype.kind in "iu" and type(value) is float and value.is_integer():
+            if abs(value) >= 1 << 53:
+                raise field.refuse(value, " (written with a point or an exponent, it may have been rounded)")
             value = int(value)
         if not field.dtype.hasobject or field.label == "Decimal":
             return field.convert(str(value), bool(self.batch_size))
@@ -81,6 +89,8 @@ class ReadJsonl(TextReader):
             raise field.refuse(value, f" ({error})") from None
 
     def parse_all(self, block: Block) -> Iterable[Any] | None:
+        if self._decimals:
+            return None
         if self.batch_size and self.uses_arrow and (columns := self._by_arrow(block, self.batch_size)):
             return in_batches(columns, self.batch_size)
         rows = list(map(_load if _has_long_number(block.data) else orjson.loads, lines_of(block)))
@@ -129,7 +139,12 @@ class ReadJsonl(TextReader):
                 return None
         return columns
 
-    def batch(self, rows: list[Any], header: Any) -> Columns:
+    def batch(self, rows: list[Any], header: Any) -> Columns | Reject:
+        if self._columns is None and not any(rows):
+            cause = (
+                f"ReadJsonl: a batch of {len(rows)} empty objects has no column to hold them; pass columns="
+            )
+            return Reject(rows, StatusError(Code.INVALID_ARGUMENT, cause))
         columns = None
         if self._columns is None and sum(map(len, rows)) == len(rows) * len(rows[0]):
             with contextlib.suppress(KeyError):

@@ -12,6 +12,7 @@ from ..extras import require
 from .base import ReaderOptions
 from .fields import check_names
 from .files import InputFile, Paths, damaged
+from .partitions import partition_kinds, partition_values
 from .ranges import RangeReader
 from .transit import in_batches
 
@@ -20,7 +21,10 @@ _DECODED_ROWS = 1 << 15
 
 
 class ReadParquet(RangeReader):
-    """Each row as a dict of Python values. `columns` picks some, and the others are not read."""
+    """Each row as a dict of Python values. `columns` picks some, and the others are not read.
+
+    Folders such as `year=2024/` in a file's path give columns too.
+    """
 
     def __init__(
         self, paths: Paths, *, columns: Iterable[str] | None = None, **options: Unpack[ReaderOptions]
@@ -31,11 +35,15 @@ class ReadParquet(RangeReader):
         super().__init__(paths, **options)
 
     def settings(self) -> Mapping[str, object]:
-        return {"columns": self._columns}
+        return {"columns": self._columns, **{f"{key}=": kind.__name__ for key, kind in self._keys.items()}}
+
+    def inspect(self, files: list[InputFile]) -> None:
+        self._keys = partition_kinds(file.name for file in files)
 
     def survey(self, file: InputFile) -> tuple[int, Iterable[int]]:
         with _opened(file) as parquet:
             names, starts = parquet.schema_arrow.names, _group_starts(parquet)
+        names += [key for key in self._keys if key not in names]
         for name in self._columns or names:
             if names.count(name) != 1:
                 problem = f"there is {'more than one' if name in names else 'no'} column {name!r}"
@@ -46,7 +54,14 @@ class ReadParquet(RangeReader):
         from .arrow import pa, to_numpy, to_python
 
         size, parts = self.batch_size, []
+        constants = partition_values(file.name, self._keys)
         for part in self._decode(file, start, stop, kept):
+            for key, value in constants.items():
+                if key not in part.schema.names:
+                    kind = pa.int64() if self._keys[key] is int else pa.string()
+                    part = part.append_column(key, pa.repeat(pa.scalar(value, kind), len(part)))
+            if self._columns:  # pyarrow takes "a.b" also for the field b of a struct a
+                part = part.select(self._columns)
             if size is None:
                 yield Many(to_rows(part.schema.names, list(map(to_python, part.columns))))
                 continue

@@ -19,9 +19,7 @@ import numpy.typing as npt
 from headrace.engine import Code, Flow, Node, NodeOptions, StatusError, check_count
 
 from .base import FileSource, Reader, ReaderOptions
-from .files import InputFile, Paths
-from .files import Pieces as Pieces
-from .files import skip as skip
+from .files import InputFile, Paths, Pieces
 
 Offsets = npt.NDArray[np.int64]
 
@@ -169,9 +167,7 @@ class _Split(FileSource[tuple[Any, ...]]):
             except StopIteration:
                 break
             except StatusError:
-                with contextlib.suppress(
-                    StatusError
-                ):  # whatever is wrong with these rows, the damage explains
+                with contextlib.suppress(StatusError):  # the damage explains what else is wrong
                     yield from self._cut(file, final=False, flush=True)
                 raise
             self._held.append(piece)

@@ -1,6 +1,7 @@
 """The base of readers whose records are lines of text. Blocks hold UTF-8, whatever the file's encoding."""
 
 import codecs
+import dataclasses
 import functools
 import importlib.util
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,10 +11,12 @@ import numpy as np
 
 from headrace.engine import Code, GraphError, Many, Reject, StatusError
 
-from .files import InputFile, Paths, Pieces, skip
+from .files import InputFile, Paths, Pieces, damaged, skip
 from .streams import Block, Offsets, Scan, StreamOptions, StreamReader
 
 _ARROW_FROM_BYTES = 2 << 20
+_UNWRITTEN = bytes(64)
+"""How a file ends whose space was set aside and never filled, as after a crash or a broken download."""
 _LF, _CR = b"\n\r"
 _NOT_UTF8 = {
     b"\x1f\x8b\x08": "is compressed; pass compression='gzip'",
@@ -104,6 +107,13 @@ class TextReader(StreamReader):
         return (), len(codecs.BOM_UTF8) if block.data.startswith(codecs.BOM_UTF8) else 0, 0
 
     def scan(self, block: Block, final: bool) -> Scan:
+        if not (final and block.data.endswith(_UNWRITTEN)):
+            return self.find_records(block, final)
+        offset = block.offset + len(block.data.rstrip(b"\0"))
+        error = damaged(block.name, offset, "only zero bytes follow")
+        return dataclasses.replace(self.find_records(block, final=False), error=error)
+
+    def find_records(self, block: Block, final: bool) -> Scan:
         ends = line_ends(block.data, final)
         return records_between(block.data, ends, ends, self.blank)
 

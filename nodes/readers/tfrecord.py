@@ -18,7 +18,7 @@ class ReadTFRecord(StreamReader):
     piece_bytes = 1 << 20
 
     def scan(self, block: Block, final: bool) -> Scan:
-        from .tfrecord_kernel import find_bounds
+        from ..tfexample.framing import find_bounds
 
         framed = np.frombuffer(block.buffer, np.uint8)
         facts: dict[str, Any] = {
@@ -29,7 +29,7 @@ class ReadTFRecord(StreamReader):
         count = used = 0
         fault = None
         try:  # only a fault in the first record is raised, so the second call is what finds one
-            count, used, _ = records.measure(framed, offset=block.offset, **facts)
+            count, used = records.measure(framed, offset=block.offset, **facts)
             records.measure(framed[used:], offset=block.offset + used, **facts)
         except StatusError as error:
             fault = error

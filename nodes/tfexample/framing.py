@@ -90,11 +90,11 @@ def _copy_and_sum(source: Bytes, at: int, target: Bytes, to: int, size: int) -> 
     return _masked(crc)
 
 
-@kernel(BYTES, INT, INT)
-def walk(framed: Bytes, max_records: int, max_record_bytes: int) -> tuple[int, int, int]:
+@kernel(BYTES, INT)
+def walk(framed: Bytes, max_record_bytes: int) -> tuple[int, int, int]:
     """The number of whole records at the start, the bytes that they take, and what is wrong with the next."""
     count = at = 0
-    while count < max_records and len(framed) - at >= 12:
+    while len(framed) - at >= 12:
         size = load64(framed, at)
         if _masked(crc_word(_ONES, size)) != load32(framed, at + 8):
             return count, at, BAD_LENGTH
@@ -105,6 +105,15 @@ def walk(framed: Bytes, max_records: int, max_record_bytes: int) -> tuple[int, i
         at += size + 16
         count += 1
     return count, at, WHOLE
+
+
+@kernel(BYTES, INTS_OUT)
+def find_bounds(framed: Bytes, bounds: Ints) -> None:
+    """Where each record that `walk` counted begins, and the last one ends."""
+    at = bounds[0] = 0
+    for i in range(1, len(bounds)):
+        at += load64(framed, at) + 16
+        bounds[i] = at
 
 
 @kernel(BYTES, BYTES_OUT, INTS_OUT)

@@ -2,9 +2,8 @@
 
 import itertools
 import operator
-import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, overload
+from typing import Any, overload
 
 import numpy as np
 import numpy.typing as npt
@@ -100,25 +99,15 @@ def _as_bytes(record: object) -> bytes:
     return bytes(record)
 
 
-class Extent(NamedTuple):
-    """The whole records at the start of a buffer."""
-
-    num_records: int
-    used_bytes: int
-    next_bytes: int
-    """What the record after them takes with its framing, or `HEADER_BYTES` if that is not known yet."""
-
-
 def measure(
     buffer: Buffer,
     *,
     offset: int = 0,
     final: bool = False,
-    max_records: int = sys.maxsize,
     max_record_bytes: int = MAX_RECORD_BYTES,
     source: str = "the stream",
-) -> Extent:
-    """Find where whole records end, verifying their lengths but not their payloads.
+) -> tuple[int, int]:
+    """The number of whole records and the bytes they take. Their lengths are verified, but not their payloads.
 
     `buffer` starts at a record, `offset` bytes into `source`; `final` says that no bytes follow it. A fault
     is raised only if it lies in the first record, so the records before it are delivered and the next call
@@ -127,7 +116,7 @@ def measure(
     from . import framing
 
     framed = np.frombuffer(buffer, np.uint8)
-    count, used, fault = framing.walk(framed, max_records, max_record_bytes)
+    count, used, fault = framing.walk(framed, max_record_bytes)
     left = len(framed) - used
     size = int.from_bytes(framed[used : used + 8].data, "little")
     if not count and fault == framing.BAD_LENGTH:
@@ -139,10 +128,9 @@ def measure(
             f"{source}: the record at offset {offset} has {size} bytes, "
             f"more than max_record_bytes={max_record_bytes}",
         )
-    if not count and final and left and max_records:
+    if not count and final and left:
         raise _loss(source, offset, f"is cut short after {left} bytes")
-    known = left >= HEADER_BYTES and fault == framing.WHOLE and count < max_records
-    return Extent(count, used, size + FRAMING_BYTES if known else HEADER_BYTES)
+    return count, used
 
 
 def scan(
@@ -150,7 +138,6 @@ def scan(
     *,
     offset: int = 0,
     final: bool = False,
-    max_records: int = sys.maxsize,
     max_record_bytes: int = MAX_RECORD_BYTES,
     source: str = "the stream",
 ) -> tuple[Records, int]:
@@ -160,13 +147,8 @@ def scan(
     """
     from . import framing
 
-    count, used, _ = measure(
-        buffer,
-        offset=offset,
-        final=final,
-        max_records=max_records,
-        max_record_bytes=max_record_bytes,
-        source=source,
+    count, used = measure(
+        buffer, offset=offset, final=final, max_record_bytes=max_record_bytes, source=source
     )
     data, offsets = np.empty(used - count * FRAMING_BYTES, np.uint8), np.empty(count + 1, np.int64)
     sound = framing.unframe(np.frombuffer(buffer, np.uint8), data, offsets)

@@ -112,7 +112,7 @@ def test_resume_inside_a_file_with_other_workers(readers, name, batch_size, take
         assert numbers(items) == list(range(COUNT))
 
 
-@pytest.mark.parametrize("name", ["csv.gz", "npy"])
+@pytest.mark.parametrize("name", FORMATS)
 def test_under_kills(readers, name):
     batches = under_kills(readers[name](batch_size=30, workers=2), at=[3, 40, 70], memory=1 << 18)
     assert list(map(numbers, batches)) == in_batches(range(COUNT), 30)
@@ -180,6 +180,30 @@ def test_a_path_a_list_a_folder_and_a_glob(tmp_path):
     assert lines([tmp_path / "sub", tmp_path / "a[1].txt"]) == ["sub/c.txt", "a[1].txt"]
 
 
+def test_what_spark_leaves_beside_its_output_is_not_read(tmp_path):
+    for name in ("part-0", "_notes", "_SUCCESS", "_metadata", "_common_metadata", "_temporary/0/part-0"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    for paths in (tmp_path, tmp_path / "*", tmp_path / "**"):
+        assert lines(paths) == ["_notes", "part-0"]
+    assert lines(tmp_path / "**/part-*") == ["part-0"]
+    assert lines(tmp_path / "_temporary") == lines(tmp_path / "_temporary/*/*") == ["_temporary/0/part-0"]
+
+
+@pytest.mark.parametrize("name", ["lines", "csv", "jsonl"])
+def test_text_that_a_crash_left_ending_in_zeros_is_data_loss(readers, tmp_path, name):
+    (path := tmp_path / name).write_bytes(readers[name].args[0].read_bytes()[:5000] + bytes(3192))
+    rows = []
+    with (
+        pytest.raises(StatusError, match=r"offset 5000.*zero bytes") as caught,
+        Carrier(readers[name].func(path, on_error="skip"), inline=True) as carrier,
+    ):
+        for row in carrier:
+            rows.append(row)
+    assert caught.value.code == Code.DATA_LOSS
+    assert numbers(rows) == list(range(5))
+
+
 def test_no_input_is_an_error(tmp_path):
     for paths, message in [
         (tmp_path, "holds no files"),
@@ -196,7 +220,7 @@ def test_no_input_is_an_error(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{"shard": (2, 2)}, {"shard": 1}, {"batch_size": 0}, {"compression": "GZ"}]
+    "options", [{"shard": (2, 2)}, {"shard": 1}, {"shard": 0}, {"batch_size": 0}, {"compression": "GZ"}]
 )
 def test_wrong_options_are_refused_at_once(options):
     with pytest.raises(GraphError, match="ReadLines"):

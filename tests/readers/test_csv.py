@@ -300,3 +300,17 @@ def test_the_public_items_read_as_the_csv_module_reads_them():
         pytest.skip("the public data is absent")
     with gzip.open(path, "rt", newline="") as file:
         assert read(path) == list(csv.DictReader(file))
+
+
+@pytest.mark.parametrize(
+    "text", ["metric,value\ncount,3\nprice,5\nweight,7\n", "word\nthe\nlow\nprice\nof\n"]
+)
+def test_a_row_that_holds_a_wanted_name_is_not_taken_for_the_header(save, text):
+    with pytest.raises(StatusError, match=r"no column 'price'; the header in line 1.*skip_lines"):
+        read(save(text), columns=["price"])
+
+
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_a_number_too_large_for_a_narrow_float_is_a_bad_row(save, batch_size):
+    with pytest.raises(StatusError, match=r"line 3, column 'x'.*70000.*float16"):
+        read(save("x\ninf\n70000\n"), types={"x": np.float16}, batch_size=batch_size)

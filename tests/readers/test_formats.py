@@ -1,4 +1,5 @@
 import datetime
+import decimal
 import gzip
 import io
 import json
@@ -139,6 +140,22 @@ def test_jsonl_types_and_columns(save, batch_size):
         read(ReadJsonl(path, **options))
 
 
+def test_jsonl_types_round_no_number(save):
+    path = save('{"x": 12345678901234567.890}\n{"x": 2}\n')
+    rows = read(ReadJsonl(path, types={"x": decimal.Decimal}))
+    assert [str(row["x"]) for row in rows] == ["12345678901234567.890", "2"]
+    with pytest.raises(StatusError, match="line 1, column 'x'"):
+        read(ReadJsonl(path, types={"x": int}))
+
+
+def test_a_batch_of_empty_objects_does_not_vanish(save):
+    path = save('{}\n{}\n{"a": 1}\n')
+    with pytest.raises(StatusError, match="pass columns="):
+        read(ReadJsonl(path, batch_size=2))
+    assert read(ReadJsonl(path, batch_size=2, on_error="skip")) == [{"a": [1]}]
+    assert [batch.num_rows for batch in read(ReadJsonl(path, batch_size=2, columns=["a"]))] == [2, 1]
+
+
 def test_a_bad_json_line_names_its_place_and_a_cut_one_is_data_loss(save):
     with pytest.raises(StatusError, match="data, line 3, column 7: not JSON") as caught:
         read(ReadJsonl(save('1\n\n{"a": }\n2\n')))
@@ -225,6 +242,35 @@ def test_parquet_batches_do_not_follow_row_groups(save, count, group, size):
     path = save(parquet(pa.table({"n": np.arange(count)}), row_group_size=group))
     batches = [batch["n"].tolist() for batch in read(ReadParquet(path, batch_size=size))]
     assert batches == [list(range(count)[start : start + size]) for start in range(0, count, size)]
+
+
+def test_parquet_gives_only_the_columns_named(save):
+    path = save(parquet(pa.table({"s": [{"x": 1}], "s.x": [9]})))
+    assert read(ReadParquet(path, columns=["s.x"])) == [{"s.x": 9}]
+
+
+@pytest.mark.parametrize("columns", [None, ["year", "n"], ["code"]])
+def test_parquet_partition_folders_become_columns(tmp_path, columns):
+    table = pa.table(
+        {
+            "n": range(5),
+            "year": [2023, 2023, 2024, 2024, None],
+            "code": ["007", "007", "12", "12", "12"],
+            "shop": ["a/b ö", "a/b ö", "c", "c", None],
+        }
+    )
+    pq.write_to_dataset(table, tmp_path, partition_cols=["year", "code", "shop"])
+    rows = table.select(columns or table.column_names).to_pylist()
+    assert read(ReadParquet(tmp_path, columns=columns)) == rows
+    batches = read(ReadParquet(sorted(tmp_path.rglob("*.parquet")), columns=columns, batch_size=3))
+    assert [row for batch in batches for row in batch.rows()] == rows
+    assert read(ReadParquet(tmp_path, columns=columns, shard=(1, 3))) == rows[2:4]
+
+
+def test_a_column_in_the_file_comes_before_a_folder_of_its_name(tmp_path):
+    (tmp_path / "n=1").mkdir()
+    pq.write_table(pa.table({"n": [1.5]}), tmp_path / "n=1/a.parquet")
+    assert read(ReadParquet(tmp_path)) == [{"n": 1.5}]
 
 
 def test_batches_arrive_plain_and_a_key_function_can_read_them(save):

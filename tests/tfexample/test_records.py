@@ -77,9 +77,7 @@ def test_every_flipped_bit_and_every_cut_is_data_loss_after_the_records_before_i
 def test_an_unfinished_record_waits_for_more_bytes():
     stream = frame([b"abc", b"defgh"])
     assert scan(stream[:-1]) == ([b"abc"], 19)
-    assert measure(stream[:-1]) == (1, 19, 21)
-    assert measure(stream[:25]) == (1, 19, 12)
-    assert scan(stream, max_records=1, final=True) == ([b"abc"], 19)
+    assert measure(stream[:-1]) == measure(stream[:25]) == (1, 19)
 
 
 @pytest.mark.parametrize("size", [101, 2**63 - 1, 2**63, 2**64 - 1])
