@@ -14,11 +14,11 @@ import numpy as np
 from headrace.engine import Code, GraphError, Many, StatusError, check_count
 
 from ..columns import Columns, to_rows
+from .blocks import Block, Scan
 from .csv_cells import QUOTE, cells_of, columns_of, quoted_spans, regular_quotes
 from .csv_header import UnclearHeader, check_found, find_header, spelled_as
 from .fields import Field, Types, check_names
 from .files import Paths, damaged
-from .streams import Block, Scan
 from .text import BadRow, BadValue, TextOptions, TextReader, line_ends, records_between
 from .transit import in_batches, plain
 

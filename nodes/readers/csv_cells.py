@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .streams import Block, Offsets
+from .blocks import Block, Offsets
 from .text import BadValue, lines_of
 
 QUOTE = ord('"')

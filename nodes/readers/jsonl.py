@@ -19,9 +19,9 @@ import orjson
 from headrace.engine import Code, Reject, StatusError
 
 from ..columns import Columns
+from .blocks import Block
 from .fields import Field, Types, check_names, to_array
 from .files import Paths
-from .streams import Block
 from .text import BadRow, BadValue, TextOptions, TextReader, lines_of
 from .transit import Column, in_batches, plain
 

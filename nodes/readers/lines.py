@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .streams import Block
+from .blocks import Block
 from .text import TextReader, lines_of
 from .transit import Unsplit
 

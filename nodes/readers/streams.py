@@ -8,67 +8,23 @@ plain file, and in a compressed one decompresses up to there without parsing.
 """
 
 import contextlib
-import functools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, Unpack
 
 import numpy as np
-import numpy.typing as npt
 
 from headrace.engine import Code, Flow, Node, NodeOptions, StatusError, check_count
 
 from .base import FileSource, Reader, ReaderOptions
-from .files import InputFile, Paths, Pieces
+from .blocks import Block, Picked, Scan, join_picked, pick
+from .files import InputFile, Paths, Pieces, skip
 
-Offsets = npt.NDArray[np.int64]
+__all__ = ["Block", "Pieces", "Scan", "StreamOptions", "StreamReader", "skip"]
 
 
 class StreamOptions(ReaderOptions, total=False):
     max_record_bytes: int
-
-
-@dataclass
-class Block:
-    """A stretch of one file's content, which begins with a record."""
-
-    name: str
-    offset: int
-    """Of `data` in the content."""
-    line: int
-    """The number of the first line, in formats that have lines."""
-    header: Any
-    buffer: bytes | memoryview
-    """Valid until the block has been parsed."""
-    starts: Offsets
-    ends: Offsets
-    """Where in `data` the records are. What lies between them is blank or belongs to another shard."""
-
-    @functools.cached_property
-    def data(self) -> bytes:
-        return bytes(self.buffer)
-
-    def packed(self) -> memoryview:
-        """The records, and nothing between them."""
-        starts, ends = self.starts, self.ends
-        span = memoryview(self.buffer)[starts[0] : ends[-1]]
-        if np.array_equal(starts[1:], ends[:-1]):
-            return span
-        lengths = np.diff(np.stack([starts, ends], 1).ravel())
-        wanted = np.repeat(np.arange(len(lengths)) % 2 == 0, lengths)
-        return memoryview(np.frombuffer(span, np.uint8)[wanted])
-
-
-@dataclass
-class Scan:
-    """The whole records at the front of some bytes."""
-
-    starts: Offsets
-    ends: Offsets
-    used: int
-    """What follows is the beginning of another record, or else `error`."""
-    error: Exception | None = None
-    line_ends: Offsets | None = None
 
 
 class StreamReader(Reader):
@@ -133,6 +89,7 @@ class _Split(FileSource[tuple[Any, ...]]):
         self._line = 1
         self._header: Any = None
         self._held: list[bytes] = []
+        self._picked: Picked = []
 
     def snapshot(self) -> dict[str, Any]:
         return {
@@ -143,6 +100,7 @@ class _Split(FileSource[tuple[Any, ...]]):
             "line": self._line,
             "header": self._header,
             "held": self._held,
+            "picked": self._picked,
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -195,37 +153,34 @@ class _Split(FileSource[tuple[Any, ...]]):
         scan = reader.within_limit(block, reader.scan(block, final))
 
         index, count = file.share
-        mine = np.arange((index - self._records) % count, len(scan.starts), count)
-        batch = reader.batch_size or 1
-        whole = len(mine) if flush or scan.error else len(mine) // batch * batch
-        passed = int(mine[whole]) if whole < len(mine) else len(scan.starts)
-        used = int(scan.starts[passed]) if whole < len(mine) else scan.used
-        if whole:
-            picked = slice(mine[0], passed, count)
-            data = np.frombuffer(block.data, np.uint8, used)
+        batch = 1 if flush or scan.error else reader.batch_size or 1
+        ready: Block | None = None
+        if count > 1:
+            self._picked += pick(block, scan, slice((index - self._records) % count, None, count))
+            ready, self._picked = join_picked(block, self._picked, batch)
+            passed, batch = len(scan.starts), 1
+        elif passed := len(scan.starts) // batch * batch:
+            ready = replace(block, starts=scan.starts[:passed], ends=scan.ends[:passed])
+        if ready:
+            data = np.frombuffer(ready.buffer, np.uint8, ready.ends[-1])
             yield (
-                file.name,
-                block.offset,
-                block.line,
-                block.header,
+                ready.name,
+                ready.offset,
+                ready.line,
+                ready.header,
                 data,
-                scan.starts[picked],
-                scan.ends[picked],
+                ready.starts,
+                ready.ends,
+                ready.places,
             )
         if scan.error:
             raise scan.error
-        self._held, self._offset, self._records = (
-            [block.data[used:]],
-            block.offset + used,
-            self._records + passed,
-        )
-        self._line = block.line + (
-            0 if scan.line_ends is None else int(scan.line_ends.searchsorted(used, "right"))
-        )
+        used = int(scan.starts[passed]) if passed < len(scan.starts) else scan.used
+        self._held, self._offset = [block.data[used:]], block.offset + used
+        self._line = block.line + int(scan.lines_before(used))
+        self._records += passed
         # Scanning again at every piece would take quadratic time over a long record or a large batch.
-        self._wanted = (
-            used * batch // whole if whole and batch > 1 else 0 if whole else 2 * len(self._held[0])
-        )
+        self._wanted = 2 * len(self._held[0]) if not passed else used * batch // passed if batch > 1 else 0
 
 
 class _Parse(Node[tuple[Any, ...], Any]):
@@ -240,5 +195,5 @@ class _Parse(Node[tuple[Any, ...], Any]):
         return self._reader.kind
 
     def process(self, item: tuple[Any, ...]) -> Iterable[Any]:
-        name, offset, line, header, data, starts, ends = item
-        return self._reader.parse(Block(name, offset, line, header, data.data, starts, ends))
+        name, offset, line, header, data, *records = item
+        return self._reader.parse(Block(name, offset, line, header, data.data, *records))

@@ -11,8 +11,9 @@ import numpy as np
 
 from headrace.engine import Code, GraphError, Many, Reject, StatusError
 
+from .blocks import Block, Offsets, Scan
 from .files import InputFile, Paths, Pieces, damaged, skip
-from .streams import Block, Offsets, Scan, StreamOptions, StreamReader
+from .streams import StreamOptions, StreamReader
 
 _ARROW_FROM_BYTES = 2 << 20
 _UNWRITTEN = bytes(64)
@@ -141,26 +142,26 @@ class TextReader(StreamReader):
                 if self.batch_size is None:
                     yield Many(rows)
                     rows = []
-                yield _reject(
-                    block, block.line + int(all_ends().searchsorted(start, "right")), start, raw, error
-                )
+                if block.places is None:
+                    line = block.line + int(all_ends().searchsorted(start, "right"))
+                else:
+                    line = int(block.places[1, count - 1])
+                yield _reject(block.name, line, block.offset_of(count - 1), raw, error)
             if rows and (count == len(block.ends) or (self.batch_size and count % self.batch_size == 0)):
                 yield from self.outputs(rows, block.header)
                 rows = []
 
 
-def _reject(block: Block, line: int, start: int, raw: bytes, error: ValueError) -> Reject:
+def _reject(name: str, line: int, offset: int, raw: bytes, error: ValueError) -> Reject:
     cause, column = str(error), error.column if isinstance(error, BadRow) else None
     if isinstance(error, UnicodeDecodeError):
         cause = f"the byte {raw[error.start]:#x} is not UTF-8; name the file's encoding, such as encoding='cp1252'"
         column = len(raw[: error.start].decode()) + 1
-    where = f"{block.name}, line {line}" + ("" if column is None else f", column {column!r}")
+    where = f"{name}, line {line}" + ("" if column is None else f", column {column!r}")
     code = Code.INVALID_ARGUMENT
     if raw[-1] not in b"\r\n" and not isinstance(error, BadValue):
         code = Code.DATA_LOSS
-        cause += (
-            f"; the file ends inside this line, at offset {block.offset + start + len(raw)}, and may be cut"
-        )
+        cause += f"; the file ends inside this line, at offset {offset + len(raw)}, and may be cut"
     return Reject(
         raw.rstrip(b"\r\n").decode(errors="surrogateescape"), StatusError(code, f"{where}: {cause}")
     )

@@ -8,8 +8,9 @@ import numpy as np
 from headrace.engine import Many, Reject, StatusError
 
 from ..tfexample import records
+from .blocks import Block, Scan
 from .files import damaged
-from .streams import Block, Scan, StreamReader
+from .streams import StreamReader
 
 
 class ReadTFRecord(StreamReader):
@@ -52,7 +53,7 @@ class ReadTFRecord(StreamReader):
                         framed[bounds[first] : bounds[stop]], max_record_bytes=self.max_record_bytes
                     )
                 except StatusError:
-                    offset = block.offset + int(block.starts[first])
+                    offset = block.offset_of(first)
                     error = damaged(block.name, offset, "the record there does not match its checksum")
                     yield Reject(
                         bytes(framed[bounds[first] + records.HEADER_BYTES : bounds[first + 1] - 4]), error

@@ -293,3 +293,35 @@ def test_memory_stays_flat_on_a_file_ten_times_the_size(readers, tmp_path, name)
         for each in (name, name, f"large-{name}")
     )
     assert large < 1.5 * usual
+
+
+@pytest.mark.parametrize("name", ["csv", "tfrecord"])
+def test_a_shard_does_not_hold_the_rows_of_the_others(readers, tmp_path, name):
+    reader = readers[name]
+    (tmp_path / name).write_bytes(reader.args[0].read_bytes() * 10)
+    _, few, many = (
+        peak_bytes(Carrier(reader.func(tmp_path / name, batch_size=500, shard=(0, n)), inline=True).run)
+        for n in (2, 2, 50)
+    )
+    assert many < 1.5 * few
+
+
+@pytest.mark.parametrize("name", ["csv.gz", "tfrecord"])
+def test_a_shard_under_kills(readers, name):
+    batches = under_kills(readers[name](batch_size=30, shard=(1, 3)), at=[3, 14, 25], memory=1 << 18)
+    assert list(map(numbers, batches)) == in_batches(range(1, COUNT, 3), 30)
+
+
+@pytest.mark.parametrize("batch_size", [None, 4])
+def test_a_shard_names_the_places_in_the_file(tmp_path, batch_size):
+    (path := tmp_path / "a").write_text('1\n\n2\n3\nx\n5\n"cut')
+    with Carrier(ReadJsonl(path, shard=(1, 2), on_error="skip"), inline=True) as carrier:
+        first, second = (str(letter.error) for letter in carrier.run().dead_letters)
+    assert "line 5" in first
+    assert "line 7" in second
+    assert "offset 15" in second
+    data = bytearray(frame([b"abc"] * 4))
+    data[3 * 19 + 12] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(StatusError, match="offset 57"):
+        collect(ReadTFRecord(path, shard=(1, 2), batch_size=batch_size), inline=True)
