@@ -56,13 +56,13 @@ class Drawing:
         self._width = max([*self._columns, *self._lanes.values()]) + 1
 
     def __repr__(self) -> str:
-        lines = []
+        lines: list[str] = []
         for node, column in enumerate(self._columns):
             spans = [(self._edges[n], lane) for n, lane in self._lanes.items()]
             passing = {lane for edge, lane in spans if edge.writer < node < edge.reader}
             arriving = {lane for edge, lane in spans if edge.reader == node}
             leaving = {lane for edge, lane in spans if edge.writer == node}
-            if len(arriving) > 1 or (arriving and '●' in lines[-1]):
+            if len(arriving) > 1 or (arriving and "●" in lines[-1]):
                 lines.append(self._junction(passing, arriving, column, "╰┴╯"))
             marks = (
                 "●" if lane == column else "│" if lane in passing else " " for lane in range(self._width)

@@ -65,7 +65,12 @@ def sight(
         at_work = bool(replica.orders) and replica.blocked is None
         text, columns = _DOING.get(doing.get(replica, BUSY), "is idle"), []
         if at_work:
-            text = _ORDERS.get(replica.orders[0].kind, "is at work")
+            first = replica.orders[0]
+            text = _ORDERS.get(first.kind, "is at work")
+            if (
+                first.kind == WORK and first.size and first.picks is None
+            ):  # it may take all of them in one call
+                text = f"is on item {first.start}" + f" to {first.start + first.size - 1}" * (first.size > 1)
             for part in replica.orders:
                 if part.kind == WORK and not part.stale and position >= 0 and part.covers(position):
                     index = position - part.start

@@ -31,8 +31,8 @@ def make_page(plan: Plan, samples: list[Sample]) -> str:
     view = make_view(plan, last)
     keys = zip(("busy", "starved", "blocked"), _COLOURS.values(), strict=True)
     legend = ", ".join(f'<span style="color:{colour}">&#9632;</span> {name}' for name, colour in keys)
-    sources = [node.done for node in last.nodes.values() if node.done is not None]
-    ending = "" if sources and min(sources) == 1 else ", and its last epoch did not come to its end"
+    ended = all(node.done == 1 for node in last.nodes.values())
+    ending = "" if ended else ", and its last epoch did not come to its end"
     parts = [
         f"<p>The graph ran for {last.running_s:.1f} s{ending}.</p>",
         as_html(view),

@@ -159,8 +159,8 @@ class Relay:
         poll = select.poll()
         poll.register(self._channel, select.POLLIN)
         with contextlib.suppress(OSError):
-            while poll.poll() and self.context.copy().run(self._drain, 64):
-                pass
+            while self.context.copy().run(self._drain, 64):
+                poll.poll()
 
     def _drain(self, most: int) -> bool:
         """False once the channel has ended."""

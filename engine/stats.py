@@ -1,6 +1,6 @@
 """What a carrier tells of its work."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -59,7 +59,7 @@ class Sample(NamedTuple):
     """A running graph at one moment."""
 
     nodes: dict[str, NodeStats]
-    times: dict[str, Times]
+    times: Mapping[str, Times]
     """For each node, and for the caller's loop."""
     running_s: float = 0.0
     """The time during which an epoch was under way."""

@@ -165,6 +165,8 @@ class Supervisor:
         try:
             for message in process.peer.receive(wait=False):
                 self._router.receive(replica, message)
+                if self._trace is not None:
+                    self._trace.heard(replica)
         except EOFError:
             process.peer.close()
             if process.pid is None:

@@ -13,9 +13,10 @@ from typing import Any
 from .messages import COMMIT, FINISH, SNAPSHOT, WORK, Restarted
 from .replica import Replica
 from .router import Router
-from .stats import BLOCKED, BUSY, STARTING, STARVED
+from .stats import BLOCKED, BUSY, STARTING
 
-_ACTIVITIES = {STARVED: "starved", BLOCKED: "blocked", STARTING: "starting"}
+_ACTIVITIES = {BLOCKED: "blocked", STARTING: "starting"}
+"""Waiting for input is a gap."""
 _ORDERS = {WORK: "work", FINISH: "finish", SNAPSHOT: "snapshot", COMMIT: "commit"}
 _COUNT_US = 100_000
 
@@ -42,24 +43,17 @@ class Trace:
 
     def follow(self, activities: Iterable[tuple[Replica, int]]) -> None:
         """From now on the replicas are doing this."""
-        now, slices = self._now(), {}
-        for replica, activity in activities:
-            if activity == BUSY and replica.orders:
-                part = replica.orders[0]
-                slices[replica] = _ORDERS.get(part.kind, "starting"), part.start, part.size
-            elif activity in _ACTIVITIES:
-                slices[replica] = _ACTIVITIES[activity], 0, 0
-        for replica, (current, since) in list(self._open.items()):
-            if slices.get(replica) != current:
-                name, start, size = current
-                details = {"from": start, "items": size} if name == "work" else {}
-                self._add(replica, "X", name, ts=since, dur=now - since, args=details)
-                del self._open[replica]
-        for replica, current in slices.items():
-            self._open.setdefault(replica, (current, now))
+        now, doing = self._now(), dict(activities)
+        for replica in {**self._open, **doing}:
+            self._switch(replica, doing.get(replica), now)
         if now - self._counted_at >= _COUNT_US:
             self._count(now)
             self._flush()
+
+    def heard(self, replica: Replica) -> None:
+        """After each of its messages, since several orders may end in one turn."""
+        if replica.orders and replica.blocked is None and self._router.running:
+            self._switch(replica, BUSY, self._now())
 
     def note(self, replica: Replica, text: str) -> None:
         self._add(replica, "i", text, ts=self._now(), s="t")
@@ -69,6 +63,18 @@ class Trace:
         self._count(self._now())
         self._flush("\n]\n")
         self._file.close()
+
+    def _switch(self, replica: Replica, activity: int | None, now: int) -> None:
+        new = (_ACTIVITIES[activity], 0, 0) if activity in _ACTIVITIES else None
+        if activity == BUSY and replica.orders:
+            part = replica.orders[0]
+            new = _ORDERS.get(part.kind, "starting"), part.start, part.size
+        if replica in self._open and self._open[replica][0] != new:
+            (name, start, size), since = self._open.pop(replica)
+            details = {"from": start, "items": size} if name == "work" else {}
+            self._add(replica, "X", name, ts=since, dur=now - since, args=details)
+        if new is not None:
+            self._open.setdefault(replica, (new, now))
 
     def _now(self) -> int:
         return (time.monotonic_ns() - self._began_ns) // 1000

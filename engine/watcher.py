@@ -61,7 +61,10 @@ class Watcher:
     def _watch(self) -> None:
         with contextlib.suppress(WorkerDied, OSError):  # the job's own thread will meet it, and report it
             while not self._stopped.wait(_PERIOD_S):
-                self._recent.append(now := self._sample())
+                now = self._sample()
+                if self._recent and _has_started_over(self._recent[-1], now):
+                    self._recent = collections.deque([self._recent[-1]], _WINDOW)
+                self._recent.append(now)
                 if self._show is not None and len(self._recent) > 1:
                     self._show(make_view(self._plan, now, self._recent[0]), False)
                 if not self._history or now.running_s - self._history[-1].running_s >= self._step_s:
@@ -69,3 +72,7 @@ class Watcher:
                 if len(self._history) > _MOST_POINTS:
                     self._history = self._history[::2]
                     self._step_s = now.running_s / len(self._history)
+
+
+def _has_started_over(then: Sample, now: Sample) -> bool:
+    return any(n.is_source and (n.done or 0) < (then.nodes[name].done or 0) for name, n in now.nodes.items())

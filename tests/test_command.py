@@ -1,13 +1,14 @@
-"""`headrace run`, and the examples that the README starts with."""
+"""`headrace run`, `graph` and `checkpoint`, and the examples that the README starts with."""
 
 import os
 import pty
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, SHARED, finished, python, script, under_kills
+from support import ROOT, SHARED, finished, python, script, under_kills, wait_until
 
 COMMAND = Path(sys.executable).with_name("headrace")
 HEAD = "from headrace.nodes import Map, Source, WriteJsonl\n"
@@ -81,6 +82,52 @@ def test_progress_on_a_terminal(tmp_path):
     os.close(ours)
     os.close(theirs)
     assert process.returncode == 0 and shown.count(b"watched") >= 2
+
+
+def test_graph_draws_without_running(tmp_path):
+    job = script(tmp_path, HEAD + "print('loading')\ndef flow(out): return Source([1]) | WriteJsonl(out)")
+    status, out, _ = finished(python(COMMAND, "graph", job, "out", cwd=tmp_path))
+    assert (status, out) == (0, "●  Source\n│\n●  WriteJsonl  stateful\n")
+    assert not (tmp_path / "out").exists()
+
+
+def test_looking_at_a_job_that_hangs(tmp_path):
+    text = """
+import dataclasses, time
+@dataclasses.dataclass
+class Row:
+    n: int
+def check(row):
+    if row.n == 3:
+        raise ValueError("bad\\x1b[2J")
+    if row.n == 50:
+        time.sleep(1000)
+    return row.n
+flow = Source(range(100)) | Map(Row) | Map(check, on_error="skip") | WriteJsonl("out")
+"""
+
+    def show(*options):
+        return finished(python(COMMAND, "checkpoint", "state", *options, cwd=tmp_path))[1]
+
+    options = ["--checkpoint=state", "--checkpoint-every=0.05", "--trace=trace", "--report=report", "--quiet"]
+    process = python(COMMAND, "run", script(tmp_path, HEAD + text), *options, cwd=tmp_path)
+    try:
+        assert "is running" in wait_until(lambda: " 50   50%" in (out := show()) and out)
+        process.send_signal(signal.SIGUSR1)
+        assert "is on item 50: Row(n=50)" in next(
+            line for line in process.stderr if "(pid" in line and "check" in line
+        )
+    finally:
+        process.terminate()
+        finished(process)
+    out = show("--items", "--letters")
+    assert "can be resumed" in out and "item 3: ValueError: bad\\x1b[2J\n  item: Row(n=3)\n  Traceback" in out
+    assert all("Map(check)" in (tmp_path / name).read_text() for name in ("trace", "report"))
+
+
+def test_a_folder_without_a_checkpoint(tmp_path):
+    status, _, err = finished(python(COMMAND, "checkpoint", tmp_path))
+    assert status == 1 and "holds no checkpoint" in err and not os.listdir(tmp_path)
 
 
 @pytest.fixture
