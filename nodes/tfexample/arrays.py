@@ -1,8 +1,10 @@
-"""What features of varying length are parsed into."""
+"""What features of varying length are parsed into.
+
+These are no dataclasses, which `Unbatch` would take apart field by field.
+"""
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,12 +23,16 @@ def _filled(shape: tuple[int, ...], dtype: np.dtype[Any], pad: object) -> Array:
     return np.full(shape, np.array(blank if pad is None else pad, dtype))
 
 
-@dataclass(eq=False, slots=True)
 class RaggedArray:
     """Rows of varying length: row `i` is `values[row_splits[i]:row_splits[i + 1]]`. `values` may be ragged too."""
 
-    values: "Array | RaggedArray"
-    row_splits: Array
+    __slots__ = ("row_splits", "values")
+
+    def __init__(self, values: "Array | RaggedArray", row_splits: Array) -> None:
+        self.values, self.row_splits = values, row_splits
+
+    def __repr__(self) -> str:
+        return f"RaggedArray(values={self.values!r}, row_splits={self.row_splits!r})"
 
     def row_lengths(self) -> Array:
         return self.row_splits[1:] - self.row_splits[:-1]
@@ -68,13 +74,18 @@ class RaggedArray:
         return self.tolist() == other.tolist() if isinstance(other, RaggedArray) else NotImplemented
 
 
-@dataclass(eq=False, slots=True)
 class SparseArray:
     """An array of `dense_shape` that has `values[k]` at `indices[k]`."""
 
-    indices: Array
-    values: Array
-    dense_shape: Array
+    __slots__ = ("dense_shape", "indices", "values")
+
+    def __init__(self, indices: Array, values: Array, dense_shape: Array) -> None:
+        self.indices, self.values, self.dense_shape = indices, values, dense_shape
+
+    def __repr__(self) -> str:
+        return (
+            f"SparseArray(indices={self.indices!r}, values={self.values!r}, dense_shape={self.dense_shape!r})"
+        )
 
     @classmethod
     def of(cls, rows: Array | RaggedArray) -> "SparseArray":
