@@ -53,7 +53,7 @@ def check_placed(node: Node[Any, Any], who: str, inputs: int) -> None:
             raise GraphError(f"{who} is a source, so it cannot come after another node")
         if keyed or options.buffer is not None:
             raise GraphError(f"{who} is a source: it has no input for key or buffer to apply to")
-    elif inputs > 1 and node.input_join is None:
+    elif inputs > 1 and (node.input_join is None or node.input_join.patience):
         raise GraphError(f"{who} cannot take {inputs} inputs")
     elif not inputs and (node.input_join is None or (node.input_limit is None and not takes_messages(node))):
         raise GraphError(f"{who} has no input")

@@ -6,6 +6,7 @@ An event loop in a thread of its own runs the coroutines, and waits for the thre
 import contextlib
 import contextvars
 import copy
+import functools
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,7 +16,7 @@ from .arena import BEATS, IDLE, POSITION, Gauge
 from .errors import ItemTimeout
 from .instances import Instances
 from .messages import Order
-from .node import current_position
+from .node import SKIP, current_position
 from .options import Options
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 PAUSE: Any = object()
 """Yielded while a result is awaited, so that the interceptor takes new orders meanwhile."""
-_PAUSE_S = 0.01
+PAUSE_S = 0.01
 
 
 class Pacer:
@@ -40,6 +41,14 @@ class Pacer:
         self._next = turn + self._gap_s
         return turn - now
 
+    def forget_turns(self) -> None:
+        self._next = min(self._next, time.monotonic() + self._gap_s)
+
+
+def _taken(result: Any) -> Any:
+    """The result as it is now: it waits for its turn while later calls run, which may reuse its parts."""
+    return result if result is SKIP else copy.deepcopy(result)
+
 
 class Calls:
     def __init__(self, options: Options, instances: Instances, pacer: Pacer, gauge: Gauge) -> None:
@@ -50,9 +59,10 @@ class Calls:
         self._options, self._instances, self._pacer, self._gauge = options, instances, pacer, gauge
         self._is_async = instances.template.is_async
         self._slots = asyncio.Semaphore(options.concurrency)
-        self._threads = ThreadPoolExecutor(options.concurrency, "headrace call")
+        self._new_threads = functools.partial(ThreadPoolExecutor, options.concurrency, "headrace call")
+        self._threads = self._new_threads()
         self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="headrace calls", daemon=True)
+        self._thread = threading.Thread(target=self._run_loop, name="headrace calls", daemon=True)
         self._thread.start()
         self._futures: dict[int, Future[Any]] = {}
         self._in_thread: dict[int, int] = {}
@@ -81,7 +91,7 @@ class Calls:
                 gauge[BEATS] += previous != tries
                 gauge[POSITION] = IDLE if tries is None and not order.careful else position
             with contextlib.suppress(TimeoutError):
-                future.exception(_PAUSE_S)
+                future.exception(PAUSE_S)
             if not future.done():
                 yield PAUSE
         gauge[POSITION] = position
@@ -94,6 +104,9 @@ class Calls:
         for future in self._futures.values():
             future.cancel()
         self._futures.clear()
+        self._pacer.forget_turns()
+        self._threads.shutdown(wait=False, cancel_futures=True)  # calls that are running keep their threads
+        self._threads, self._in_thread = self._new_threads(), {}
 
     def close(self) -> None:
         async def wind_down() -> None:
@@ -106,7 +119,6 @@ class Calls:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
-        self._threads.shutdown(wait=False, cancel_futures=True)
 
     def open(self, action: Callable[[], None]) -> None:
         """Set the node up inside the loop, where clients such as aiohttp's want to be made."""
@@ -139,22 +151,36 @@ class Calls:
     async def _call(self, position: int, tries: int, item: Any) -> tuple[Any, BaseException | None]:
         apply = self._instances.template.apply  # type: ignore[attr-defined]
         if not self._is_async:
-            self._in_thread[position] = tries
-            try:
-                context = contextvars.copy_context()
-                return await self._loop.run_in_executor(self._threads, context.run, self._caught, apply, item)
-            finally:
-                self._in_thread.pop(position, None)
+            arguments = self._call_in_thread, self._in_thread, position, tries, lambda: _taken(apply(item))
+            return await self._loop.run_in_executor(self._threads, contextvars.copy_context().run, *arguments)
         limit = self._asyncio.timeout(self._options.timeout)
         try:
             async with limit:
-                return await apply(item), None
+                return _taken(await apply(item)), None
         except BaseException as error:
             if limit.expired():
-                return None, ItemTimeout(f"the call took longer than timeout={self._options.timeout}")
+                return None, self._too_slow()
             if self._asyncio.current_task().cancelling():  # type: ignore[union-attr]
                 raise
             return None, error
+
+    def _call_in_thread(
+        self, running: dict[int, int], position: int, tries: int, call: Callable[[], Any]
+    ) -> tuple[Any, BaseException | None]:
+        running[position], began = tries, time.monotonic()
+        outcome = self._caught(call)
+        del running[position]
+        timeout_s = self._options.timeout
+        return (
+            outcome if timeout_s is None or time.monotonic() - began < timeout_s else (None, self._too_slow())
+        )
+
+    def _too_slow(self) -> ItemTimeout:
+        return ItemTimeout(f"the call took longer than timeout={self._options.timeout}")
+
+    def _run_loop(self) -> None:
+        while self._caught(self._loop.run_forever)[1] is not None:  # a task's SystemExit leaves the loop
+            pass
 
     @staticmethod
     def _caught(function: Callable[..., Any], *arguments: Any) -> tuple[Any, BaseException | None]:

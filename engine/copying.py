@@ -76,7 +76,7 @@ class Copier:
             return self._fill(value.copy(), enumerate(value))
         if kind is tuple:
             return tuple(self._fill(list(value), enumerate(value)))
-        if _is_plain_dataclass(kind):
+        if _is_plain_dataclass(kind):  # type: ignore[arg-type]
             twin = object.__new__(kind)
             object.__setattr__(twin, "__dict__", self._fill(vars(value).copy(), vars(value).items()))
             return twin

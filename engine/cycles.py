@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from .messages import WORK
+from .node import Join
 from .stage import Stage
 
 _MOST_ITEMS = 4096
@@ -16,6 +17,7 @@ class Cycle:
         self._wake = wake
         self._open = [stage.open for stage in members.values()]
         self._replicas = [replica for stage in members.values() for replica in stage.replicas]
+        self._paces = [stage.pace for stage in members.values()]
         inlets = [edge for stage in members.values() for edge in stage.intake.edges]
         self._inner = [edge for edge in inlets if edge.in_cycle]
         self._entries = [edge for edge in inlets if not edge.in_cycle]
@@ -28,7 +30,13 @@ class Cycle:
         inside = sum(edge.queued for edge in self._inner)
         inside += sum(task.size for tasks in self._open for task in tasks if task.kind == WORK)
         unread = sum(replica.unread_bytes for replica in self._replicas)
-        return 0 if inside and unread > self._replicas[0].window_bytes // 4 else self._capacity - inside
+        share_bytes = self._replicas[0].window_bytes // 4
+        if inside and unread > share_bytes:
+            return 0
+        # The body may make items larger, so admit few until some have come round and been measured.
+        have_turned = min(edge.finished for edge in self._inner)
+        fitting = min(share_bytes / pace.output_bytes for pace in self._paces)
+        return max(1, min(self._capacity, 2 * have_turned, int(fitting))) - inside
 
     def review(self, stages: list[Stage]) -> None:
         """After a member has advanced: let waiting items in, or end the cycle if none is left or can come."""
@@ -40,7 +48,9 @@ class Cycle:
             self._last_room = room
         elif not (self._ended or any(self._open) or any(edge.runs for edge in self._inner)):
             members = [stages[number] for number in self._members]
-            if not any(stage.backlog or stage.intake.has_news() for stage in members):
+            if not any(
+                stage.backlog or stage.intake.has_news() or stage.intake.awaits_alarm for stage in members
+            ):
                 self._ended = True
                 for edge in self._inner:
                     edge.ended = True
@@ -54,4 +64,7 @@ def find_cycles(stages: list[Stage], wake: Callable[[int], None]) -> dict[int, C
         cycles[number] = cycle = Cycle(members, wake)
         for stage in members.values():
             stage.intake.admits = cycle.room
+            stage.intake.in_loop = any(
+                each.spec.join == Join("any", strict=True) for each in members.values()
+            )
     return cycles

@@ -22,6 +22,7 @@ class Dispatcher:
     ) -> None:
         self._spec = intake.spec
         self._replicas = replicas
+        self._intake = intake
         self._inlets, self._outlets, self.open = intake.edges, intake.outlets, intake.open
         self._bounded = [edge for edge in self._outlets if edge.buffer is not None]
         self._pace = pace
@@ -29,6 +30,11 @@ class Dispatcher:
         self.wave = self._bounded[0].buffer if self._spec.in_waves else None
         self.open_bytes = 0
         """The size of the open tasks' inputs, which are kept while a slow task holds up the later ones."""
+
+    @property
+    def overdraws(self) -> bool:
+        """In a wave or a loop the number of items is bounded, and waiting for memory would jam it."""
+        return self._spec.in_waves or self._intake.in_loop
 
     def wants_more(self) -> bool:
         workers = len(self._replicas) * self._spec.options.concurrency
@@ -47,7 +53,11 @@ class Dispatcher:
             return self._replicas[0]
         best = None
         for replica in self._replicas:
-            if len(replica.orders) < depth and replica.is_available and replica.has_room():
+            if (
+                len(replica.orders) < depth
+                and replica.is_available
+                and (replica.has_room() or self.overdraws)
+            ):
                 best, depth = replica, len(replica.orders)
         return best
 
@@ -65,7 +75,7 @@ class Dispatcher:
             if edge.runs:
                 size = min(size, pace.limit(edge.runs[0].item_bytes, edge.queued, workers))
                 if edge.buffer is not None:
-                    size = min(size, edge.room + edge.queued)
+                    size = min(size, edge.room + edge.queued, 1 if self._spec.takes_messages else size)
         if self.wave:
             waits = position % self.wave == 0 and (
                 self._bounded[0].load or any(t.kind == WORK for t in self.open)
@@ -75,7 +85,11 @@ class Dispatcher:
             in_hand = sum(task.size for task in self.open if task.kind == WORK)
             for edge in self._bounded:
                 if not edge.cancelled:
-                    size = min(size, edge.room + workers - 1 - in_hand, max(1, edge.room // workers))
+                    size = min(
+                        size,
+                        edge.room + workers * options.concurrency - 1 - in_hand,
+                        max(1, edge.room // workers),
+                    )
         if options.max_items:
             given = (
                 max(each.items_given for each in self._replicas) if self._spec.keyed else replica.items_given
@@ -105,7 +119,7 @@ class Dispatcher:
             if replica.holds_much_freed_memory:
                 self._post(replica, replica.credit(rooms))
             return
-        fits = replica.has_room(blocked.size) or self._holds_up_all(replica)
+        fits = replica.has_room(blocked.size) or self.overdraws or self._holds_up_all(replica)
         if fits and self._hungry() and (not rooms or rooms.get(blocked.port, 1)):
             self._post(replica, replica.credit(rooms, size=blocked.size))
 

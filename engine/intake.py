@@ -43,6 +43,8 @@ class Intake:
         """Taken, and not yet wholly passed on."""
         self.admits: Callable[[], int] = lambda: sys.maxsize
         """How many more items may enter the cycle that the node is part of."""
+        self.in_loop = False
+        """Its cycle holds no more items than it has admitted."""
         self.alarm: Callable[[float, Callable[[], object]], None] = lambda *_: None
         self.seed = seed
         self.closed = False
@@ -81,7 +83,7 @@ class _Any(Intake):
         count = len(edge.runs[0])
         if count > most:
             count = -(count // (count // -most))  # equal slices, rather than a scrap at the end
-        return Taken(count, [edge.take(count)], [(edge, count)], self.spec.join and (_READY, inlet))
+        return Taken(count, [edge.take(count)], [(edge, count)], (_READY, inlet) if self.spec.join else None)
 
     def end(self) -> End | None:
         ended = True
@@ -209,7 +211,7 @@ class _All(Intake):
                 return End(
                     GraphError(
                         f"node {self.spec.name!r} has inputs of unequal length: {short.label} has ended, and "
-                        f"{long.label} has leftovers (at least {long.queued}); pass strict=False to drop them"
+                        f"{long.label} has leftovers (at least {long.queued}); a Zip with strict=False drops them"
                     )
                 )
         return End() if self.edges[0].drained else None
@@ -260,7 +262,9 @@ class _Draw(Intake):
 
 def make_intake(spec: Spec, edges: list[Edge], outlets: list[Edge], seed: tuple[int, int]) -> Intake:
     rules = {"any": _Any if spec.cycle is None else _Loop, "all": _All, "draw": _Draw, "messages": _Messages}
-    kind = rules[spec.join.rule if spec.join else "any"] if edges or spec.takes_messages else Intake
+    kind: type[Intake] = (
+        rules[spec.join.rule if spec.join else "any"] if edges or spec.takes_messages else Intake
+    )
     if spec.join is not None and spec.join.patience is not None:
         kind = _Patient
     return kind(spec, edges, outlets, seed)

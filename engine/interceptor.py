@@ -64,6 +64,8 @@ class Interceptor:
         )
         ctx.locate = current_position.get if spec.concurrent else lambda: gauge[POSITION]
         ctx.inputs, ctx.ports = tuple(plan.specs[inlet.stage].name for inlet in spec.inlets), spec.ports
+        if (racing := plan.timing_source(seat.stage)) is not None:
+            ctx.unrepeatable = f"their order depends on timing at node {racing!r}; take the id before that"
         self.owns_generators = owns_generators and step.node.draws_random
         self._decoder = Decoder(arena, classes)
         self._encoder = Encoder(Heap(arena, seat.region), classes, plan.window_bytes)
@@ -87,7 +89,11 @@ class Interceptor:
     def open(self) -> bool:
         action = self._instances.open
         opened = self._guarded(
-            NO_ITEM, "in open()", functools.partial(self._calls.open, action) if self._calls else action
+            NO_ITEM,
+            "in open()",
+            functools.partial(self._calls.open, action)
+            if self._calls and self._instances.template.is_async
+            else action,
         )
         self._gauge[POSITION] = IDLE
         return opened

@@ -68,8 +68,9 @@ class Join:
     """How a node takes items from several inputs.
 
     `all` takes one from each, as a tuple; if `strict`, inputs of unequal length are an error. `any` takes
-    whatever comes first. `draw` picks the input by `weights` and the seed; if `strict`, it ends as soon as it
-    picks an input that has ended. `messages` is `any` with a call for each other event too; see `Event`.
+    whatever comes first; if `strict`, what goes round a cycle must come back one for one, in order. `draw`
+    picks the input by `weights` and the seed; if `strict`, it ends as soon as it picks an input that has ended.
+    `messages` is `any` with a call for each other event too; see `Event`.
     """
 
     rule: Literal["all", "any", "draw", "messages"]
@@ -125,6 +126,8 @@ class Context:
     ports: tuple[str, ...] = ()
     """Its outputs. For a node that takes messages these are the names of its readers."""
     event: Event = Event()  # noqa: RUF009 - immutable
+    unrepeatable: str | None = None
+    """Why a position may stand for another item after a resume, if it may."""
 
     @property
     def position(self) -> int:
@@ -150,6 +153,8 @@ def item_id() -> str:
     ctx = current_context.get(None)
     if ctx is None:
         raise HeadraceError("item_id() can only be called inside a step")
+    if ctx.unrepeatable is not None:
+        raise HeadraceError(f"item_id() cannot tell the items of node {ctx.name!r} apart: {ctx.unrepeatable}")
     return str(uuid.uuid5(uuid.NAMESPACE_OID, f"{ctx.job.id}/{ctx.epoch}/{ctx.position}/{ctx.name}"))
 
 

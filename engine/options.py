@@ -80,6 +80,8 @@ class Options:
         check_count(node, "concurrency", self.concurrency)
         if (self.rate is not None and not self.rate > 0) or not self.backoff >= 0:
             raise GraphError(f"{node}: rate must be positive, and backoff must not be negative")
+        if not (isinstance(self.retry_on, tuple) or callable(self.retry_on)):
+            raise GraphError(f"{node}: retry_on must be an exception type, a tuple of them, or a function")
         if not self.retries and (self.backoff or self.retry_on is not BaseException):
             raise GraphError(f"{node}: backoff and retry_on have no effect without retries=")
         check_count(node, "retries", self.retries, least=0)

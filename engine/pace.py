@@ -33,6 +33,11 @@ class Pace:
         """How many orders a replica may hold. A second hides the round trip, but may wait behind a slow one."""
         return 2 if self.item_s is not None and self.item_s < 2 * _TASK_S else 1
 
+    @property
+    def output_bytes(self) -> float:
+        """For each input, of late."""
+        return (self._recent_bytes + 1) / max(1, self._recent_items)
+
     def limit(self, input_item_bytes: float, queued: int, workers: int) -> int:
         """The size for a task, given what is waiting: worthwhile work is spread over all workers."""
         size = min(self.size, int(self._task_bytes / input_item_bytes))
@@ -48,8 +53,7 @@ class Pace:
         # Averaged over many tasks, because a node such as `Batch` emits in bursts.
         self._recent_items = self._recent_items * _MEMORY + part.size
         self._recent_bytes = self._recent_bytes * _MEMORY + output_bytes
-        by_bytes = self._task_bytes * self._recent_items / (self._recent_bytes + 1)
-        fitting = min(_TASK_S / self.item_s, by_bytes, _MOST_ITEMS)
+        fitting = min(_TASK_S / self.item_s, self._task_bytes / self.output_bytes, _MOST_ITEMS)
         self.size = max(1, min(int(fitting), max(self.size, part.size * _GROWTH)))
         self._kept_s += busy_s
         self._kept_tasks += 1

@@ -226,7 +226,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def array_buffer(self, array: np.ndarray[Any, Any], order: Any) -> object:
         if array.nbytes > _SMALL_BYTES and array.flags.forc and array.flags.writeable:
-            return pickle.PickleBuffer(array.ravel(order).view(np.uint8))
+            return pickle.PickleBuffer(array.ravel(order).view(np.uint8).data)
         return bytearray(array.tobytes(order))
 
     def reducer_override(self, obj: Any) -> Reduction:

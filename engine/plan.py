@@ -71,6 +71,19 @@ class Plan:
     """Each writer's share of `memory`."""
     max_errors: int | None
 
+    def timing_source(self, stage: int) -> str | None:
+        """A node, this one or one before it, that makes the order of this one's input depend on timing."""
+        seen, waiting = {stage}, [stage]
+        while waiting:
+            number = waiting.pop()
+            spec = self.specs[number]
+            as_they_come = spec.join is not None and spec.join.rule in ("any", "messages")
+            if as_they_come or (number != stage and not spec.options.ordered):
+                return spec.name
+            waiting += {inlet.stage for inlet in spec.inlets} - seen
+            seen.update(waiting)
+        return None
+
 
 @dataclass
 class Step:

@@ -9,7 +9,7 @@ from .errors import GraphError
 from .flow import Flow, Origin
 from .graph import Graph
 from .messages import DEAD_LETTER
-from .node import Job, Node, defines
+from .node import Job, Join, Node, defines
 from .plan import CALLER, Inlet, Plan, Spec, Step
 
 _LEAST_WINDOW_BYTES = 4096
@@ -51,22 +51,17 @@ def make_plan(
         check_placed(origin.node, f"node {name!r}", len(origin.inputs))
         options = origin.node.node_options
         inlets.append(tuple(connect(flow, name, options.buffer, options.key) for flow in origin.inputs))
-    read = {inlet.stage for each in inlets for inlet in each} | {
-        numbers[id(f.origin().vertex)] for f in flows
-    }
-    loose = [
-        f
-        for f in members
-        if numbers[id(f.origin().vertex)] not in read and not takes_messages(f.origin().node)
-    ]
-    open_ends = tuple(connect(flow, CALLER) for flow in (*loose, *flows) if flow.origin().node.outputs)
+    open_ends = [connect(flow, CALLER) for flow in flows if flow.origin().node.outputs]
+    read = {(inlet.stage, inlet.port) for each in (*inlets, open_ends) for inlet in each}
+    for member in (numbers[id(flow.origin().vertex)] for flow in members):
+        open_ends += [Inlet(member, port) for port in range(len(ports[member])) if (member, port) not in read]
 
     specs = _mark_cycles([_spec(*each) for each in zip(steps, names, inlets, ports, strict=True)])
     for number, spec in enumerate(specs):
         buffers = [inlet.buffer for each in inlets for inlet in each if inlet.stage == number]
         if spec.in_waves and (len(buffers) != 1 or buffers[0] is None):
             raise GraphError(f"node {spec.name!r} works in waves, so it needs one output edge, with a buffer")
-    return Plan(specs, open_ends, job, _window_bytes(specs, memory), max_errors), steps
+    return Plan(specs, tuple(open_ends), job, _window_bytes(specs, memory), max_errors), steps
 
 
 def _spec(step: Step, name: str, inlets: tuple[Inlet, ...], ports: list[str]) -> Spec:
@@ -86,7 +81,7 @@ def _spec(step: Step, name: str, inlets: tuple[Inlet, ...], ports: list[str]) ->
         limit=node.input_limit,
         join=node.input_join,
         in_waves=node.in_waves,
-        is_end=not node.outputs or takes_messages(node) or defines(node, "commit"),
+        is_end=not ports or defines(node, "commit"),
     )
 
 
@@ -109,6 +104,12 @@ def _mark_cycles(specs: list[Spec]) -> tuple[Spec, ...]:
         inlets = [
             dataclasses.replace(i, in_cycle=i.stage in cycle, returns=i.stage in body) for i in spec.inlets
         ]
+        if spec.join == Join("any", strict=True):
+            for member in (specs[other] for other in body & cycle):
+                if not member.options.ordered or member.options.on_error == "skip":
+                    raise GraphError(
+                        f"node {member.name!r} is in the loop of {spec.name!r}, so it cannot reorder or skip items"
+                    )
         is_end = spec.is_end or (bool(cycle) and cycle == after[number])  # nothing else would wait for it
         marked.append(
             dataclasses.replace(spec, inlets=tuple(inlets), cycle=min(cycle, default=None), is_end=is_end)

@@ -126,6 +126,8 @@ class Router:
         elif type(message) is Blocked:
             if message.credits == replica.credits and not replica.orders[0].stale:
                 replica.blocked = message
+                if self._specs[replica.stage].takes_messages:  # the handler has returned; only its sends wait
+                    self.stages[replica.stage].acknowledge(replica.orders[0])
                 self.wake(replica.stage)
         elif type(message) is Shed:
             replica.sheds += 1
@@ -371,10 +373,11 @@ class Router:
 
     def _stuck(self) -> StuckError:
         edges = [e for stage in self.stages for e in stage.intake.edges if not e.cancelled and not e.drained]
-        full = ", ".join(f"{edge.label} holds {edge.queued} items" for edge in edges if edge.queued)
-        empty = ", ".join(edge.label for edge in edges if not edge.queued)
+        full = ", ".join(f"{edge.label} holds {edge.load} items" for edge in edges if edge.load)
+        empty = ", ".join(edge.label for edge in edges if not edge.load)
+        facts = full + (f", while nothing comes on {empty}" if empty else "")
         return StuckError(
-            f"the graph cannot progress: {full}, while nothing comes on {empty}. Branches that meet again must "
+            f"the graph cannot progress: {facts}. Branches that meet again must "
             "yield equally many items, and `buffer` and `memory` must cover how far one runs ahead"
         )
 

@@ -1,13 +1,14 @@
 """Running the inputs of one order through a node, with `retries` and `on_error`."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
-from .arena import BEATS, IDLE, NO_ITEM, POSITION, Gauge
+from .arena import BEATS, NO_ITEM, POSITION, Gauge
 from .codec import Decoder
-from .concurrency import PAUSE, Calls, Pacer
+from .concurrency import PAUSE, PAUSE_S, Calls, Pacer
 from .errors import GraphError, ReplayError
 from .failure import Failure, brief
 from .instances import Instances, seed_generators
@@ -143,7 +144,7 @@ class Runner:
                 delay_s = None if condemned or self.calls else options.retry_delay_s(error, tries)
                 if delay_s is not None:
                     outbox.rewind()
-                    self._wait(delay_s)
+                    yield from self._back_off(delay_s)
                     continue
                 try:
                     item = next(iter(self._inputs(order, index, own=True)))
@@ -169,8 +170,8 @@ class Runner:
         if self.calls is not None and order.kind == WORK:
             for index, position in enumerate(unbegun, first):
                 yield from self.calls.result(
-                    order, position, lambda i=index: self._inputs(order, i, own=True)
-                )  # type: ignore[misc]
+                    order, position, functools.partial(self._inputs, order, index, True)
+                )
                 ends.append(len(outputs))
             return
         inputs, call = iter(self._inputs(order, first)), self._callable(order)
@@ -211,9 +212,16 @@ class Runner:
 
         return guarded if condemned or self._spec.options.rate else call
 
+    def _back_off(self, delay_s: float) -> Iterator[Any]:
+        until = time.monotonic() + delay_s
+        while (left_s := until - time.monotonic()) > 0:
+            self._wait(min(left_s, 5 * PAUSE_S))
+            yield PAUSE
+        self._gauge[BEATS] += 1
+
     def _wait(self, delay_s: float) -> None:
         """This does not count against `timeout`."""
-        position, self._gauge[POSITION] = self._gauge[POSITION], IDLE
+        position, self._gauge[POSITION] = self._gauge[POSITION], NO_ITEM
         time.sleep(delay_s)
         self._gauge[BEATS] += 1
         self._gauge[POSITION] = position
@@ -251,7 +259,7 @@ class Runner:
 
 
 def _positions(order: Order) -> Sequence[int]:
-    return range(*order.positions) if isinstance(order.positions, tuple) else order.positions.tolist()  # type: ignore[no-any-return]
+    return range(*order.positions) if isinstance(order.positions, tuple) else order.positions.tolist()
 
 
 def _span(order: Order, positions: Sequence[int]) -> str:

@@ -170,6 +170,16 @@ class Stage:
             if replica.retiring and not replica.closing:
                 self._recycle(replica)
 
+    def acknowledge(self, part: Part) -> None:
+        """Give back the credit for the part's inputs."""
+        for edge, count in part.claims:
+            edge.load -= count
+            edge.finished += count
+            edge.demand = 2 * len(self.replicas) * self.pace.size
+            if edge.is_watched or not edge.load:
+                self._router.wake(edge.writer)
+        part.claims = ()
+
     def request_snapshot(self) -> None:
         able = self.spec.stateful and self.phase == READING and self.error is None and not self.snapshotting
         if able and (self.kept or self.open):
@@ -203,6 +213,8 @@ class Stage:
             self._router.wake(edge.reader)
 
     def _unwanted(self) -> bool:
+        if self.spec.takes_messages and self.spec.cycle is not None:  # it is owed its peers' STOP
+            return False
         return all(edge.cancelled for edge in self.outlets) and not self.spec.is_end
 
     def _close_inputs(self) -> None:
@@ -230,12 +242,7 @@ class Stage:
             self.pace.worked(part, message.busy_s, output_bytes)
         for column in part.columns:
             column.leases = ()
-        for edge, count in part.claims:
-            edge.load -= count
-            edge.demand = 2 * len(self.replicas) * self.pace.size
-            edge.finished += count
-            if edge.is_watched or not edge.load:
-                self._router.wake(edge.writer)
+        self.acknowledge(part)
         options = self.spec.options
         replica.items_done += part.size
         replica.private_bytes = message.private_bytes

@@ -46,8 +46,10 @@ def uncollate(batch: Any) -> Iterable[Any]:
         return (
             dict(zip(batch, row, strict=True)) for row in zip(*map(uncollate, batch.values()), strict=True)
         )
-    if isinstance(batch, tuple) and _is_collated(batch):
-        rows = zip(*map(uncollate, batch), strict=True)
+    if isinstance(batch, tuple) and (hasattr(batch, "_fields") or _is_collated(batch)):
+        rows: Iterable[Any] = zip(*(uncollate(part) for part in batch if not _is_blank(part)), strict=True)
+        if any(map(_is_blank, batch)):
+            rows = (tuple({} if _is_blank(part) else next(row) for part in batch) for row in map(iter, rows))
         return (type(batch)(*row) for row in rows) if hasattr(batch, "_fields") else rows
     if dataclasses.is_dataclass(batch):
         columns = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
@@ -63,6 +65,11 @@ def _instance(kind: type, fields: Mapping[str, Any]) -> Any:
     for name, value in fields.items():
         object.__setattr__(instance, name, value)
     return instance
+
+
+def _is_blank(part: object) -> bool:
+    """An empty dict tells nothing of the number of rows."""
+    return isinstance(part, dict) and not part
 
 
 def _is_collated(value: Any) -> bool:

@@ -106,6 +106,7 @@ class Fuse(Node[In, Out]):
             yield
 
     def open(self, ctx: Context) -> None:
+        ctx.unrepeatable = "its steps share one position; give the step a node of its own"
         self._steps = [(copy.copy if step.stateless else copy.deepcopy)(step) for step in self.chain.nodes]
         self._contexts = [_StepContext(ctx, number) for number in range(len(self._steps))]
         self._taken = [0] * len(self._steps)

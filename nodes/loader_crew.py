@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import ctypes
 import itertools
 import logging
 import mmap
@@ -102,7 +103,7 @@ def checksum(recipe: Recipe, only_shared: bool) -> object:
 class _Summer(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, only_shared: bool) -> None:
         self.total = total = [0]
-        self.mappings: list[mmap.mmap] = []
+        self.mappings: list[object] = []
         self._only_shared = only_shared
         self._tensor = getattr(sys.modules.get("torch"), "Tensor", None)
 
@@ -128,12 +129,13 @@ class _Summer(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(obj)
 
 
-def _mapping_of(array: np.ndarray[Any, Any]) -> mmap.mmap | None:
-    """For a read-only view of a file or of what `share` made."""
+def _mapping_of(array: np.ndarray[Any, Any]) -> object:
+    """For a view of a file, or of what `share` made, which the workers map too. Otherwise None."""
     owner: Any = array
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    return owner if isinstance(owner, mmap.mmap) and not array.flags.writeable else None
+    is_shared = not array.flags.writeable or getattr(array, "mode", None) in ("r+", "w+")
+    return owner if isinstance(owner, mmap.mmap | ctypes.Array) and is_shared else None
 
 
 def _in_turn(streams: collections.deque[Iterator[Any]]) -> Iterator[Any]:

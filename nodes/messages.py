@@ -1,11 +1,13 @@
 """`MessageNode`: a node that sees the messages themselves."""
 
 import copy
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from headrace.engine import Context, EndOfStream, GraphError, Join, MessageType, Node, To
+from headrace.engine.node import current_context
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +28,11 @@ class MessageNode(Node[Any, Any]):
 
     input_join = Join("messages")
     single_worker = True
-    ctx: Context
+
+    @functools.cached_property
+    def ctx(self) -> Context:
+        """There even if a subclass's `open` does not keep it."""
+        return current_context.get()
 
     def start(self) -> None:
         """Called once in each run, before any message."""
@@ -44,9 +50,6 @@ class MessageNode(Node[Any, Any]):
     def stop(self) -> None:
         """End after this handler. The readers get STOP, and nothing more is received."""
         self.__stopping = True
-
-    def open(self, ctx: Context) -> None:
-        self.ctx = ctx
 
     def process(self, item: Any) -> Iterator[To]:
         self.__sent: list[To] = []

@@ -42,7 +42,7 @@ class _Firing(Calling[Any, Any]):
 
     def arguments(self, item: Any) -> tuple[Any, ...]:
         count = len(self._ctx.inputs)
-        return item if count > 1 else (item,)[:count]  # type: ignore[no-any-return]
+        return item if count > 1 else (item,)[:count]
 
 
 class Compute(_Firing, Transform[Any, Any]):
@@ -106,7 +106,7 @@ class Cond(Calling[Any, Any]):
     """
 
     outputs = ("loop", "done")
-    input_join = Join("any")
+    input_join = Join("any", strict=True)
     single_worker = True
     keeps_items = True
 

@@ -4,15 +4,25 @@ import asyncio
 import ctypes
 import itertools
 import os
+import sys
 import threading
 import time
 
 import pytest
 from support import collect, first_time, forever, under_kills, wait_until
 
-from headrace.engine import Carrier, GraphError, HeadraceError, ItemTimeout, Options, item_id, options
+from headrace.engine import (
+    Carrier,
+    GraphError,
+    HeadraceError,
+    ItemTimeout,
+    NodeError,
+    Options,
+    item_id,
+    options,
+)
 from headrace.engine.concurrency import Pacer
-from headrace.nodes import Batch, Filter, FlatMap, Map, Scan, Setup, Source
+from headrace.nodes import Batch, Filter, FlatMap, Fuse, Map, Merge, Scan, Setup, Source
 
 both_ways = pytest.mark.parametrize("inline", [False, True])
 
@@ -257,3 +267,52 @@ def test_auto_gives_the_cpus_to_the_bottleneck(monkeypatch):
             "light": 1,
             "heavy": 4,
         }
+
+
+@either
+def test_a_result_is_taken_when_its_call_returns(form):
+    def reusing():
+        local = threading.local()
+        return lambda n: (vars(local).setdefault("box", [0]).__setitem__(0, n), local.box)[1]
+
+    class Reusing:
+        def __init__(self):
+            self.fill = reusing()
+
+        __call__ = form(lambda self, n: self.fill(n))
+
+    assert collect(Source(range(200)) | Map(Setup(Reusing), concurrency=4)) == [[n] for n in range(200)]
+
+
+@pytest.mark.parametrize(
+    "flow",
+    [
+        Merge(Source([1]), Source([2])) | Map(lambda _: item_id()),
+        Source([1]) | Map(int, workers=2, ordered=False) | Map(int) | Map(lambda _: item_id()),
+        Source([1]) | Fuse(Map(int) | Map(lambda _: item_id())),
+    ],
+)
+def test_an_id_that_could_stand_for_two_items_is_refused(flow):
+    with pytest.raises(HeadraceError, match="cannot tell the items"):
+        collect(flow, inline=True)
+
+
+def test_break_does_not_wait_for_a_backoff(tmp_path):
+    def call(n):
+        if n == 1 and first_time(tmp_path / "failed"):
+            raise OSError
+        return n
+
+    with Carrier(Source(range(3)) | Map(call, retries=1, backoff=10**6, name="call")) as carrier:
+        assert next(iter(carrier)) == 0
+        wait_until((tmp_path / "failed").exists)
+        pids = carrier.pids()
+        assert list(carrier) == [0, 1, 2] and carrier.pids() == pids
+
+
+def test_exit_in_a_subtask_is_an_error():
+    async def call(_):
+        await asyncio.ensure_future(awaiting(sys.exit)(0))
+
+    with pytest.raises(NodeError, match="SystemExit"):
+        collect(Source([1]) | Map(call))

@@ -10,11 +10,24 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, collect, first_time, under_kills
+from support import ROOT, collect, edge_memory_bytes, first_time, under_kills
 
 from headrace.engine import Carrier, Graph, GraphError, MessageType, StuckError
 from headrace.engine.simulation import SimulatedCarrier
-from headrace.nodes import Amplifier, Compute, Cond, Filter, Map, MessageNode, Sink, Source, Start
+from headrace.nodes import (
+    Amplifier,
+    Batch,
+    Compute,
+    Cond,
+    Filter,
+    Map,
+    MessageNode,
+    Sink,
+    Source,
+    Start,
+    Take,
+    Unbatch,
+)
 
 READY, USELESS, STOP = MessageType.DATA_IS_READY, MessageType.DATA_IS_USELESS, MessageType.STOP
 
@@ -380,3 +393,62 @@ def test_the_pipeline_example_with_every_node_killed(monkeypatch):
         trained = dict(iter(carrier))
     assert min(node.restarts for node in carrier.stats().values()) >= 3
     assert all(np.array_equal(trained[n], weights) for n, weights in enumerate(example.in_one_process(5)))
+
+
+def loop_around(body, source, condition):
+    graph = Graph()
+    cond = graph.add(Cond(condition))
+    graph.connect(source, cond)
+    graph.connect(graph.flow(cond, "loop") | body, cond)
+    return graph
+
+
+def test_a_body_that_makes_items_larger_neither_jams_nor_fills_the_memory():
+    graph = loop_around(Map(lambda n: np.full(20_000, n)), Source(range(2000)), np.isscalar)
+    with Carrier(graph, memory=30 << 20) as carrier:  # its one unread port is iterated
+        assert [array[0] for array in carrier] == list(range(2000))
+        assert edge_memory_bytes() < 160 << 20  # half of all the items; kept input is part of this
+
+
+@pytest.mark.parametrize("options", [{"ordered": False}, {"on_error": "skip"}])
+def test_a_body_must_keep_its_items_and_their_order(options):
+    with pytest.raises(GraphError, match="cannot reorder or skip"):
+        Carrier(loop_around(Map(int, **options), Source([1]), bool))
+
+
+def test_a_batch_that_waits_keeps_its_loop_open():
+    body = Batch(10, max_wait=0.01) | Unbatch() | Map(lambda n: n - 1)
+    assert collect(loop_around(body, Source([3, 1]), bool)) == [0, 0]
+
+
+def test_a_wave_may_be_larger_than_the_memory():
+    flow = Source(range(16)) | Start(lambda n: np.full(100_000, n)) | Map(np.max, buffer=8)
+    assert collect(flow, memory=3 << 20) == list(range(16))
+
+
+class Echo(MessageNode):
+    stateless = True
+
+    def open(self, ctx):
+        pass
+
+    def start(self):
+        if not self.ctx.name.startswith("Echo"):
+            self.send(9)
+
+    def handle(self, message):
+        if message.type is READY and message.payload:
+            self.send(message.payload - 1)
+
+
+def test_take_stops_a_message_node():
+    assert collect(Source(itertools.count) | Echo() | Take(3)) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("names", ["a", "ab"])
+def test_message_nodes_exchange_over_buffers_of_one(names):
+    graph = Graph()
+    nodes = [graph.add(Echo(name=name)) for name in names]
+    for writer, reader in zip(nodes, reversed(nodes), strict=True):
+        graph.connect(writer, reader, buffer=1)
+    assert [node.items_in for node in Carrier(graph).run().nodes.values()] == [10] * len(names)

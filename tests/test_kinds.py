@@ -97,6 +97,13 @@ def test_collating_reaches_inside_and_unbatch_undoes_it():
     ]
 
 
+def test_unbatch_splits_a_named_tuple_by_rows_even_with_an_empty_part():
+    Parts = collections.namedtuple("Parts", "context lists")
+    assert run(Source([Parts({}, {"n": np.arange(3)})]) | Unbatch()) == [
+        Parts({}, {"n": n}) for n in range(3)
+    ]
+
+
 def test_collating_a_dataclass():
     @dataclasses.dataclass(frozen=True)
     class Row:

@@ -1,9 +1,11 @@
 """Checkpoints of whole jobs, and the saved state of a loop."""
 
+import collections
 import itertools
 import json
 import os
 import pickle
+import re
 import signal
 import threading
 from pathlib import Path
@@ -11,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from support import ROOT, collect, finished, first_time, forever, is_gone, python, script, wait_until
+from support import ROOT, SHARED, collect, finished, first_time, forever, is_gone, python, script, wait_until
 
 from headrace.engine import Carrier, Code, GraphError, HeadraceError, StatusError, TooManyErrors
 from headrace.nodes import Batch, Filter, FlatMap, Map, ReadDeadLetters, Scan, Shuffle, Source, WriteJsonl
@@ -347,3 +349,48 @@ def test_set_epoch_after_a_break_moves_the_state_on():
 def test_other_items_in_a_list_are_noticed(make):
     with pytest.raises(StatusError, match="checksum of the items"):
         Carrier(Source([make(1)])).load_state_dict(Carrier(Source([make(2)])).state_dict())
+
+
+@pytest.mark.parametrize("public", [False, True])
+def test_the_purchases_example_under_kills_and_killed_whole_twice(job, public, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    import demo
+    import purchases_plain
+
+    data, rows = SHARED / "data/interactions/purchases.csv.gz", 1_464_471
+    if not public:
+        data, rows = job.path / "in.csv.gz", 60_000
+        demo.generate(data, rows)
+    elif not data.exists():
+        pytest.skip("the public purchases are not here")
+    stops = [rows * sixths // 6 for sixths in range(1, 6)]
+    text = f"""
+        import sys
+        sys.path += {[str(ROOT / "examples"), str(ROOT / "tests")]}
+        import purchases, support
+
+        def flow(workers: int):
+            return support.gated(purchases.flow({str(data)!r}, "out", workers), support.Gate(".", {stops}))
+    """
+    script(job.path, text)
+
+    process, restarts = job.start("2"), collections.Counter()
+    for stop in stops[:3]:
+        wait_until((job.path / str(stop)).exists)
+        [supervisor] = psutil.Process(process.pid).children()
+        wait_until(lambda supervisor=supervisor: len(supervisor.children()) == 6)
+        for interceptor in sorted(supervisor.children(), key=lambda each: each.name() == "gate"):
+            interceptor.kill()
+            line = next(line for line in process.stderr if "restarting" in line)
+            restarts[re.search("node '(.*)'", line)[1]] += 1
+    assert restarts == {"ReadCsv-split": 3, "ReadCsv": 3, "history": 6, "gate": 3, "WriteJsonl": 3}
+    for stop, workers in zip(stops[3:], "53", strict=True):
+        wait_until((job.path / str(stop)).exists)
+        job.await_checkpoints(2)
+        kill_everything(process)
+        process = job.start(workers)
+    assert finished(process)[0] == 0
+
+    purchases_plain.convert(data, job.path / "plain")
+    written = b"".join(part.read_bytes() for part in sorted((job.path / "out").iterdir()))
+    assert hash(written) == hash((job.path / "plain").read_bytes())

@@ -18,9 +18,7 @@ from headrace.engine import Code, Flow, Node, NodeOptions, StatusError, check_co
 
 from .base import FileSource, Reader, ReaderOptions
 from .blocks import Block, Picked, Scan, join_picked, pick
-from .files import InputFile, Paths, Pieces, skip
-
-__all__ = ["Block", "Pieces", "Scan", "StreamOptions", "StreamReader", "skip"]
+from .files import InputFile, Paths, Pieces
 
 
 class StreamOptions(ReaderOptions, total=False):

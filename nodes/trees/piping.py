@@ -12,8 +12,7 @@ import psutil
 
 from headrace.engine import Code, StatusError
 
-from ..readers.files import InputFile
-from ..readers.streams import Pieces
+from ..readers.files import InputFile, Pieces
 
 _FINE = (0, 128 + signal.SIGPIPE)
 """A broken pipe means that a later part of the command, such as `head`, had enough."""

@@ -10,8 +10,8 @@ import numpy as np
 from headrace.engine import GraphError
 
 from ..columns import Columns
-from ..readers.files import InputFile, Paths
-from ..readers.streams import Block, Pieces, skip
+from ..readers.blocks import Block
+from ..readers.files import InputFile, Paths, Pieces, skip
 from ..readers.text import BadRow, BadValue, TextOptions, TextReader, lines_of
 from .piping import piped
 
