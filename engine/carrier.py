@@ -1,7 +1,6 @@
 """The public face of the engine."""
 
 import contextlib
-import dataclasses
 import itertools
 import logging
 import os
@@ -18,15 +17,16 @@ from headrace.storage.disk import explained
 
 from .checkpoint import Checkpoint
 from .epoch import Epoch, exception_of
-from .errors import GraphError, TooManyErrors, WorkerDied
+from .errors import GraphError, WorkerDied
 from .flow import Flow
 from .graph import Graph
 from .inline import InlineSession
 from .launch import prepare
 from .ledger import Ledger
 from .letters import DeadLetter
+from .live import Live
 from .local import LocalSession
-from .messages import Begin, Closed, Commit, Drained, Ended, Message
+from .messages import Begin, Closed
 from .node import Job, Out
 from .options import check_count
 from .pickling import Classes
@@ -88,7 +88,7 @@ class Carrier(Generic[Out]):
         self._ledger = Ledger(None if dead_letters is None else Path(dead_letters), self._job, self._classes)
 
         self._lock = threading.RLock()
-        self._live: _Live | None = None
+        self._live: Live | None = None
         self._entered = self._closed = False
         self._serials = itertools.count(1)
         self._epoch: Epoch | None = None
@@ -150,7 +150,7 @@ class Carrier(Generic[Out]):
             live = self._start()
             already_finished = live.session is None
             if not already_finished:
-                self._run_epoch(live)
+                live.run(self._begin(iterated=False))
         except BaseException:
             if not self._entered or self._job.checkpointed:
                 self._stop(report=False)
@@ -280,51 +280,14 @@ class Carrier(Generic[Out]):
         self._next_epoch, self._next_cut = begin.epoch + 1, None
         return self._epoch
 
-    def _run_epoch(self, live: "_Live") -> None:
-        epoch, checkpoint = self._begin(iterated=False), live.checkpoint
-        try:
-            while not epoch.ended:
-                messages = epoch.poll(checkpoint.due - time.monotonic() if checkpoint else None)
-                for message in messages:
-                    if type(message) is Ended:
-                        epoch.end(message)
-                drained = any(type(message) is Drained for message in messages)
-                if (
-                    checkpoint
-                    and epoch.began
-                    and not epoch.ended
-                    and (drained or time.monotonic() >= checkpoint.due)
-                ):
-                    self._save(live, epoch, commit=True)
-        except (KeyboardInterrupt, SystemExit, TooManyErrors):
-            # After any other error the last checkpoint stays: a new one would keep the item that caused it.
-            # Inline, an interrupt may have stopped the router halfway.
-            if checkpoint and epoch.began and (self._launch is not None or epoch.left_clean):
-                self._save(live, epoch)
-            raise
-        if checkpoint and checkpoint.state:
-            self._job.finished = True
-            letters = {"letters": checkpoint.state["cut"]["letters"]}
-            checkpoint.save(self._identity.state(self._seed, epoch.begin.epoch, letters), time.monotonic())
-
-    def _save(self, live: "_Live", epoch: Epoch, commit: bool = False) -> None:
-        assert live.checkpoint is not None and live.session is not None
-        began = time.monotonic()
-        with self._lock:  # against a `close` from another thread
-            epoch.check_current()
-            cut = take_cut(live.session, self._classes, None)
-            live.checkpoint.save(self._identity.state(self._seed, epoch.begin.epoch, cut), began)
-            self._ledger.write(cut["letters"])
-            if commit:
-                live.session.send(Commit())
-
-    def _start(self) -> "_Live":
+    def _start(self) -> Live:
         with self._lock, contextlib.ExitStack() as stack:
             if self._closed:
                 raise HeadraceError("the carrier is closed")
             if self._live is None:
                 reserve_standard_descriptors()
-                live = _Live(stack)
+                inline = self._launch is None
+                live = Live(stack, self._job, self._identity, self._classes, self._ledger, self._lock, inline)
                 if self._checkpoint_folder is not None:
                     live.checkpoint = self._resume(self._checkpoint_folder, stack)
                 if not self._job.finished:
@@ -389,14 +352,3 @@ def _check_writable(file: str) -> None:
     """Before the job, and not after it."""
     with explained(f"write {file}"):
         open(file, "ab").close()
-
-
-@dataclasses.dataclass
-class _Live:
-    """What a carrier holds while its processes are up."""
-
-    resources: contextlib.ExitStack
-    checkpoint: Checkpoint | None = None
-    session: Session | None = None
-    last_messages: list[Message] = dataclasses.field(default_factory=list)
-    release: Any = None

@@ -22,10 +22,9 @@ from .pickling import Classes
 from .poller import Peer
 from .relay import Levels, divert
 from .replica import Replica
+from .stacks import answer_signals
 from .worker import serve
 
-STACK_SIGNAL = signal.SIGRTMIN + 3
-"""Makes an interceptor write its stack into its crash log."""
 SUPERVISORS_SIGNALS = (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 
@@ -74,11 +73,7 @@ def run_child(
             for number in SUPERVISORS_SIGNALS:
                 signal.signal(number, signal.SIG_DFL)
             faulthandler.enable(crash_log, all_threads=False)
-            if spec.is_async:
-                from .dump import write_coroutines
-
-                signal.signal(STACK_SIGNAL, lambda *_: write_coroutines(crash_log))
-            faulthandler.register(STACK_SIGNAL, crash_log, all_threads=spec.concurrent, chain=spec.is_async)
+            answer_signals(crash_log, spec.concurrent, spec.is_async)
             finish_output = divert(output, spec.name, levels)
             with contextlib.suppress(EOFError, ConnectionError):
                 _serve(launch, seat, arena, Link(connection))

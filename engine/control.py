@@ -12,15 +12,17 @@ import time
 
 from .activity import Sampler
 from .arena import Arena
-from .child import STACK_SIGNAL, Process
+from .child import Process
 from .link import pack
 from .poller import Peer, Poller
 from .replica import Replica
 from .router import Router
+from .stacks import ASK, INSIST, QUESTION
 
 _SNAPSHOT_WAIT_S = 0.25
 _STACK_POLL_S = 0.05
 _STACK_POLLS = 20
+_PATIENT_POLLS = 8
 
 
 class Control:
@@ -84,20 +86,24 @@ class Control:
         }
         for process, sighting in asked.items():
             process.take_log()
-            os.kill(sighting.pid, STACK_SIGNAL)
+            os.write(process.crash_log, QUESTION)
+            os.kill(sighting.pid, ASK)
 
-        def collect(polls_left: int, last_sizes: list[int]) -> None:
+        def collect(polls: int, last_sizes: list[int]) -> None:
             alive = [process for process in asked if self._processes.get(process.replica) is process]
-            sizes = [os.fstat(process.crash_log).st_size for process in alive]
-            if polls_left and (sizes != last_sizes or not all(sizes)):
-                self._poller.later(_STACK_POLL_S, lambda: collect(polls_left - 1, sizes))
+            sizes = [os.fstat(process.crash_log).st_size - len(QUESTION) for process in alive]
+            for process, size in zip(alive, sizes, strict=True):
+                if polls == _PATIENT_POLLS and not size:
+                    os.kill(asked[process].pid, INSIST)
+            if polls < _STACK_POLLS and (sizes != last_sizes or not all(sizes)):
+                self._poller.later(_STACK_POLL_S, lambda: collect(polls + 1, sizes))
                 return
             for process in alive:
                 asked[process].stacks = process.take_log()
             while self._dumps:
                 _answer(self._dumps.pop(), list(sightings.values()), held)
 
-        collect(_STACK_POLLS, [])
+        collect(0, [])
 
 
 def _answer(peer: Peer, value: object, held: object = None) -> None:

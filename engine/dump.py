@@ -1,9 +1,5 @@
-"""What every interceptor is doing at this moment: its item, and its stack.
+"""What every interceptor is doing at this moment: its item, and its stack."""
 
-A process writes its stack from a signal handler in C, which answers even while a call holds the GIL.
-"""
-
-import gc
 import os
 import re
 import sys
@@ -67,10 +63,10 @@ def sight(
         if at_work:
             first = replica.orders[0]
             text = _ORDERS.get(first.kind, "is at work")
-            if (
-                first.kind == WORK and first.size and first.picks is None
-            ):  # it may take all of them in one call
-                text = f"is on item {first.start}" + f" to {first.start + first.size - 1}" * (first.size > 1)
+            if first.kind == WORK and first.picks is None and first.size > 1:  # one call may take them all
+                text = f"is on item {first.start} to {first.start + first.size - 1}"
+            elif first.kind == WORK and first.picks is None and first.size == 1 and position < 0:
+                position = first.start
             for part in replica.orders:
                 if part.kind == WORK and not part.stale and position >= 0 and part.covers(position):
                     index = position - part.start
@@ -105,19 +101,6 @@ def describe(sightings: list[Sighting], arena: Arena, classes: Classes, threads:
             lines += [f"  in {texts.count(text)} of its calls:"] if len(texts) > 1 else []
             lines.append(textwrap.indent(text.rstrip(), "  " * (len(texts) > 1)))
     return "\n".join(lines)
-
-
-def write_coroutines(fd: int) -> None:
-    """In an interceptor: add where each task awaits, which no thread's stack shows."""
-    import asyncio
-
-    for task in gc.get_objects():
-        if issubclass(type(task), asyncio.Task):
-            lines, awaited = [], task.get_coro()
-            while frame := getattr(awaited, "cr_frame", None):
-                code, awaited = frame.f_code, awaited.cr_await
-                lines.append(f'  File "{code.co_filename}", line {frame.f_lineno} in {code.co_name}\n')
-            os.write(fd, os.fsencode("\nTask:\n" + "".join(reversed(lines))))
 
 
 def _parse(text: str) -> list[traceback.StackSummary]:

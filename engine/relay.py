@@ -17,6 +17,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, TextIO
 
+from headrace.storage.disk import status_of
+
 _STDOUT, _STDERR, _RECORD, _DUMP = range(4)
 _HEADER = struct.Struct("=BI??")
 """The kind, the sending thread, and whether this is the first and the last packet of its text."""
@@ -181,9 +183,10 @@ class Relay:
                 try:
                     self._deliver(kind, data.decode(errors="surrogatepass"))
                 except Exception as error:
-                    self._error = self._error or error
                     if isinstance(error, OSError):  # such as a closed pipe: let the steps' next prints fail
                         self._channel.shutdown(socket.SHUT_RD)
+                        error = status_of(error, "write what a step printed")
+                    self._error = self._error or error
         return True
 
     def _deliver(self, kind: int, text: str) -> None:

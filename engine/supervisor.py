@@ -15,10 +15,10 @@ import time
 
 import numpy.random  # noqa: F401 - loaded once, for all interceptors
 
-from . import system
+from . import stacks, system
 from .activity import activities
 from .arena import BEATS, CLOSING, IDLE, NO_ITEM, POSITION, Arena
-from .child import STACK_SIGNAL, SUPERVISORS_SIGNALS, Process, run_child
+from .child import SUPERVISORS_SIGNALS, Process, run_child
 from .control import Control
 from .errors import ItemTimeout, WorkerDied
 from .launch import Launch
@@ -72,7 +72,8 @@ class Supervisor:
         for number in SUPERVISORS_SIGNALS:
             signal.signal(number, lambda *_: None)
         signal.signal(signal.SIGUSR1, lambda *_: ask_for_dump(output))
-        signal.signal(STACK_SIGNAL, signal.SIG_IGN)  # for a child that is asked before it can answer
+        for question in (stacks.ASK, stacks.INSIST):  # for a child that is asked before it can answer
+            signal.signal(question, signal.SIG_IGN)
 
     def run(self) -> None:
         router, control = self._router, self._control
@@ -301,19 +302,27 @@ class Supervisor:
         self._router.abandon()
         for replica in self._processes:
             self._router.post(replica, Close())
-        self._poller.later(_BUSY_GRACE_S, functools.partial(self._hurry, time.monotonic() + _CLOSE_GRACE_S))
+        self._poller.later(_BUSY_GRACE_S, functools.partial(self._hurry, time.monotonic()))
 
-    def _hurry(self, deadline: float) -> None:
+    def _hurry(self, since: float) -> None:
         """End the interceptors that are still inside a call, and at the deadline those inside `close`."""
+        waited_s = time.monotonic() - since
         for replica, process in list(self._processes.items()):
             position = self._arena.gauge(replica.gauge)[POSITION]
-            if time.monotonic() > deadline or position not in (CLOSING, IDLE) or _is_stopped(process.pid):
+            # A gauge also reads IDLE during a backoff, or while another thread's call holds the GIL.
+            deaf = position == IDLE and replica.orders and waited_s > _STALE_GRACE_S
+            if (
+                waited_s > _CLOSE_GRACE_S
+                or position not in (CLOSING, IDLE)
+                or deaf
+                or _is_stopped(process.pid)
+            ):
                 self._kill(process)
                 if process.pid is None:
                     process.peer.close()
                     del self._processes[replica]
                     self._router.exited(replica)
-        self._poller.later(_BUSY_GRACE_S, functools.partial(self._hurry, deadline))
+        self._poller.later(_BUSY_GRACE_S, functools.partial(self._hurry, since))
 
     def _label(self, replica: Replica) -> str:
         spec = self._specs[replica.stage]

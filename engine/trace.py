@@ -82,7 +82,7 @@ class Trace:
     def _count(self, now: int) -> None:
         router = self._router
         for number, stage in enumerate(router.stages[: len(self._counted)]):
-            count = stage.counts.items_out if stage.spec.ports else stage.counts.items_in
+            count = stage.counts.items_in if stage.spec.inlets else stage.counts.items_out
             if router.running or count != self._counted[number]:
                 rate = round((count - self._counted[number]) * 1e6 / max(1, now - self._counted_at), 1)
                 self._add(stage.replicas[0], "C", "items", ts=self._counted_at, args={"per second": rate})

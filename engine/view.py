@@ -16,8 +16,8 @@ class View(NamedTuple):
 
 
 def count_of(spec: Spec, node: NodeStats) -> int:
-    """What a node has given out; for a sink, taken in."""
-    return node.items_out if spec.ports else node.items_in
+    """What a node has finished; for a source, given out."""
+    return node.items_in if spec.inlets else node.items_out
 
 
 def printable(text: str) -> str:

@@ -80,7 +80,7 @@ def sample(seconds, busy, done=None, cpu_s=0.0):
         "Source": [(0, 0, seconds, 0, 0)],
         "n": [(b * seconds, (1 - b) * seconds, 0, 0, 0) for b in busy],
     }
-    node = NodeStats(len(busy), False, items_out=100 * seconds, done=done, private_bytes=1, cpu_s=cpu_s)
+    node = NodeStats(len(busy), False, items_in=100 * seconds, done=done, private_bytes=1, cpu_s=cpu_s)
     return Sample({"Source": NodeStats(1, True), "n": node}, times, seconds)
 
 
@@ -207,6 +207,7 @@ async def awaits(item):
     [
         (Map(holds_the_gil), "sum(itertools.repeat(1))"),
         (Map(holds_the_gil, key=len, workers=2), "sum(itertools.repeat(1))"),
+        (Map(holds_the_gil, concurrency=2), "sum(itertools.repeat(1))"),
         (Map(awaits, concurrency=2), "await asyncio.Event().wait()"),
         (Map(lambda item: forever(), concurrency=2), "in forever"),
     ],
@@ -217,6 +218,16 @@ def test_a_dump_shows_the_item_and_the_stack(step, line):
         assert "is on item 0: {'user': 'ann'}" in text and "interceptor.py" not in text
         assert not any(node.restarts for node in carrier.stats().values())
     assert carrier.dump() == "The carrier is not running."
+
+
+def test_dumps_do_not_harm_threads_at_work():
+    def deep(n):
+        return n if n < 2 else sum(deep(k) for k in (n - 1, n - 2))
+
+    with in_background(Carrier(Source(range(10**9)) | Map(lambda _: deep(22), concurrency=4))) as carrier:
+        for _ in range(10):
+            wait_until(lambda: "in deep" in carrier.dump())
+        assert not any(node.restarts for node in carrier.stats().values())
 
 
 def test_a_dump_shows_nodes_that_run_in_the_caller():
