@@ -304,8 +304,9 @@ def test_break_does_not_wait_for_a_backoff(tmp_path):
         return n
 
     with Carrier(Source(range(3)) | Map(call, retries=1, backoff=10**6, name="call")) as carrier:
-        assert next(iter(carrier)) == 0
-        wait_until((tmp_path / "failed").exists)
+        for _ in carrier:
+            wait_until((tmp_path / "failed").exists)
+            break
         pids = carrier.pids()
         assert list(carrier) == [0, 1, 2] and carrier.pids() == pids
 
