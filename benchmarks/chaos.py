@@ -9,14 +9,13 @@ import contextlib
 import faulthandler
 import itertools
 import logging
-import os
 import random
-import select
-import signal
 import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+
+import psutil
 
 from headrace.engine import Carrier
 
@@ -36,16 +35,10 @@ class Tally:
 
 def kill_and_wait(pid: int) -> None:
     """Kill an interceptor, and wait until its carrier has seen that."""
-    with contextlib.suppress(ProcessLookupError):
-        fd = os.pidfd_open(pid)
-        try:
-            signal.pidfd_send_signal(fd, signal.SIGKILL)
-            select.select([fd], [], [])
-            while True:
-                signal.pidfd_send_signal(fd, 0)
-                os.sched_yield()
-        finally:
-            os.close(fd)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        process.kill()
+        process.wait()
 
 
 @contextlib.contextmanager

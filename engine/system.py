@@ -15,6 +15,7 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
 
+_MFD_CLOEXEC = 1
 _PUNCH_HOLE_KEEP_SIZE = 3
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
@@ -40,7 +41,7 @@ def reserve_standard_descriptors() -> None:
 def anonymous_file(name: str, size: int = 0) -> int:
     """A sparse file in memory. It has no path, and the size of /dev/shm does not limit it."""
     reserve_standard_descriptors()
-    fd = os.memfd_create(name)
+    fd = _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))  # conda's Python has no os.memfd_create
     os.fchmod(fd, 0o600)
     os.ftruncate(fd, size)
     return fd
