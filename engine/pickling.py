@@ -232,8 +232,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Reduction:
         kind = type(obj)
         if kind is np.ndarray or kind is np.memmap:
-            if obj.dtype.hasobject or not obj.nbytes:
+            if obj.dtype.hasobject:
                 return NotImplemented
+            if not obj.nbytes:
+                return np.ndarray, (obj.shape, obj.dtype)
             shape, dtype, order = describe_array(obj)
             buffer = self.array_buffer(obj, order)
             return np.ndarray, (shape, dtype, buffer) if order == "C" else (

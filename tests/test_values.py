@@ -83,7 +83,7 @@ def odd_arrays(rows):
         np.array(["a", "long text"] * rows),
         np.zeros(rows, [("a", "i2"), ("b", "f8", 3), ("c", "S4")]),
         np.array([{"a": 1}, None] * rows),
-        np.zeros((0, rows)),
+        np.zeros((0, rows), ">f8"),
         np.array(3.5),
         np.asfortranarray(grid),
         grid[::2, 1:4],
