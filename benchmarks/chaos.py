@@ -46,7 +46,9 @@ def killing(carrier: Carrier[int], draw: random.Random) -> Iterator[None]:
     stop = threading.Event()
 
     def kill() -> None:
-        while not stop.wait(draw.expovariate(1 / 0.015)):
+        for _ in range(_KILLS_PER_GRAPH):  # so that a slow graph does not get them all
+            if stop.wait(draw.expovariate(1 / 0.015)):
+                return
             if pids := [pid for pids in carrier.pids().values() for pid in pids]:
                 kill_and_wait(draw.choice(pids))
 
@@ -68,7 +70,7 @@ def _torment(seed: int, tally: Tally) -> None:
     steps = draw.randint(1, 5)
 
     def make() -> Graph:
-        return Maker(random.Random(seed), random.Random(draw.random()), items=2000, failing=False).graph(
+        return Maker(random.Random(seed), random.Random(draw.random()), items=1200, failing=False).graph(
             steps
         )
 

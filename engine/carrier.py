@@ -69,7 +69,9 @@ class Carrier(Generic[Out]):
         self._plan, self._steps = make_plan(flows, self._job, memory, max_errors)
         if checkpoint is not None:
             self._refuse_message_nodes("checkpoint=")
-        if checkpoint is not None and self._plan.open_ends:
+        if checkpoint is not None and not all(
+            self._plan.specs[end.stage].commits for end in self._plan.open_ends
+        ):
             raise GraphError(
                 f"checkpoint= is for jobs that end in sinks, which {self._open_end_names()} is not; "
                 "to resume a loop over a flow, use state_dict() and load_state_dict()"
@@ -81,6 +83,10 @@ class Carrier(Generic[Out]):
         self._progress = progress
         self._trace, self._report = (
             None if file is None else os.path.abspath(file) for file in (trace, report)
+        )
+        checkpoint, dead_letters = (
+            None if folder is None else Path(folder).expanduser().absolute()
+            for folder in (checkpoint, dead_letters)
         )
         self._checkpoint_folder, self._checkpoint_every = checkpoint, checkpoint_every
         if dead_letters is None and checkpoint is not None:
@@ -127,8 +133,8 @@ class Carrier(Generic[Out]):
                 item := next(items) if epoch.has_ready else await asyncio.to_thread(next, items, end)
             ) is not end:
                 yield item  # type: ignore[misc]
-        except asyncio.CancelledError:  # the other thread may still be reading from the carrier
-            epoch.left_clean = False
+        except asyncio.CancelledError:  # only the end of the processes frees the thread that waits for them
+            await asyncio.to_thread(self._stop, report=False)
             raise
 
     async def __aenter__(self) -> Self:
@@ -239,6 +245,8 @@ class Carrier(Generic[Out]):
         return self._last_sample
 
     def _items(self, borrow: bool) -> Iterator[Out]:
+        if self._job.checkpointed:
+            raise GraphError("a job with checkpoint= is not iterated; call run()")
         if len(self._plan.open_ends) != 1:
             raise GraphError(
                 f"only one flow can be iterated, but {self._open_end_names()} have no sink"

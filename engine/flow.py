@@ -1,6 +1,6 @@
 """Flows: immutable descriptions of a graph, built with `|`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any, Generic, NamedTuple
 
 from .errors import GraphError
@@ -52,6 +52,13 @@ class Flow(Generic[Out]):
 
         with Carrier(self) as carrier:
             yield from carrier
+
+    async def __aiter__(self) -> AsyncIterator[Out]:
+        from .carrier import Carrier
+
+        async with Carrier(self) as carrier:
+            async for item in carrier:
+                yield item
 
 
 class SourceNode(Flow[Out], Node[int, Out]):  # type: ignore[misc]

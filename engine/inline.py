@@ -67,6 +67,7 @@ class InlineSession:
         self.follow_router()
         if self.alarms and self.alarms[0][0] <= time.monotonic():
             return self.ring()
+        worked = False
         for replica in reversed(self.router.interceptors()):
             if (interceptor := self.live.get(replica)) is not None:
                 while replica.mail:
@@ -74,9 +75,11 @@ class InlineSession:
                 if interceptor.closing or interceptor.can_step:
                     self.work(replica)
                     self.router.settle()
-                    return True
+                    if not interceptor.is_pausing:  # if it is, its concurrent calls could use more input
+                        return True
+                    worked = True
         self.router.settle()
-        return any(replica.mail for replica in self.live) or self.ring()
+        return worked or any(replica.mail for replica in self.live) or self.ring()
 
     def follow_router(self) -> None:
         while self.router.unborn and self.router.broken is None:

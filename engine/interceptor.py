@@ -12,6 +12,7 @@ from typing import Any
 
 from .arena import CLOSING, IDLE, NO_ITEM, POSITION, Arena, Heap
 from .codec import Decoder, Encoder, Holding
+from .concurrency import PAUSE
 from .failure import Failure
 from .instances import Instances
 from .messages import (
@@ -84,7 +85,7 @@ class Interceptor:
         self._blocked = False
         self._halted = DONE
         """After an input has stopped or failed the node: the outcome for the work that is still queued."""
-        self.closing = False
+        self.closing = self.is_pausing = False
 
     def open(self) -> bool:
         action = self._instances.open
@@ -135,7 +136,7 @@ class Interceptor:
         finally:
             current_context.reset(entered)
             self._encoder.deactivate()
-        self._blocked = state is None
+        self._blocked, self.is_pausing = state is None, state is PAUSE
         if state is _FINISHED:
             self._gauge[POSITION] = IDLE
             self._running = None

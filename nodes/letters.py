@@ -21,6 +21,7 @@ class ReadDeadLetters(SourceNode[Any]):
         self, folder: str | os.PathLike[str], node: str | None = None, **options: Unpack[NodeOptions]
     ) -> None:
         super().__init__(**options)
+        folder = os.path.expanduser(folder)
         if not os.path.isdir(folder):
             raise GraphError(f"ReadDeadLetters: there is no folder {os.fspath(folder)!r}")
         inside = Path(folder, "dead_letters")

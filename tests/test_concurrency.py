@@ -229,8 +229,7 @@ def test_async_for_leaves_the_loop_free(tmp_path):
 
     async def main():
         asyncio.get_running_loop().call_later(0.05, (tmp_path / "ran").touch)
-        async with Carrier(Source(range(5000)) | Map(slow)) as carrier:
-            return [item async for item in carrier]
+        return [item async for item in Source(range(5000)) | Map(slow)]
 
     assert asyncio.run(main()) == list(range(5000))
 

@@ -20,6 +20,7 @@ from headrace.nodes import (
     Replace,
     SetAttributes,
     Source,
+    Take,
     register_provider,
 )
 from headrace.storage import AttributeStore
@@ -270,3 +271,14 @@ def test_the_example_ends_the_same_under_kills(tmp_path):
     rows = rows_in(tmp_path / "killed-out2")
     assert rows == rows_in(tmp_path / "calm-out2") and len(rows) == 2000 * 6 * 2
     assert all(row["previous"] == first.get(row["user"], 0) for row in rows)
+
+
+def test_a_job_may_end_in_the_store_and_a_take_after_it_loses_nothing(tmp_path):
+    def setting(name):
+        return Source(range(50)) | SetAttributes(tmp_path / name, lambda n: Add({f"h{n}": {"n": n}}))
+
+    Carrier(setting("a"), checkpoint=tmp_path / "state").run()
+    assert list(setting("b") | Take(5)) == [0, 1, 2, 3, 4]
+    for name in "ab":
+        with AttributeStore(tmp_path / name) as store:
+            assert len(store.hosts("n>=0")) == 50
