@@ -74,6 +74,14 @@ def headrace_in_place(row: str, chunk: int, count: int) -> Passes:
         yield carrier.borrowed
 
 
+def headrace_borrowed(row: str, chunk: int, count: int) -> Passes:
+    from headrace.engine import Carrier
+    from headrace.nodes import Map, Source
+
+    with Carrier(Source(range(count)) | Map(WORKLOADS[row].make, workers=WORKERS)) as carrier:
+        yield carrier.borrowed
+
+
 def pool(row: str, chunk: int, count: int) -> Passes:
     import multiprocessing
 

@@ -70,7 +70,7 @@ def checkpoints(repeats: int) -> None:
             report = Carrier(flow, checkpoint=folder if checkpointed else None).run()
         return count / report.elapsed_s, report.nodes["Count"].items_in
 
-    for make, count in ((workloads.image, 300_000), (workloads.tiny, 30_000_000)):
+    for make, count in ((workloads.image, 250_000), (workloads.tiny, 25_000_000)):
         run = functools.partial(measure, make, count)
         contenders = {"every 5 s": functools.partial(run, True), "none": functools.partial(run, False)}
         show(f"checkpoints, {make.__name__}", "items/s", alternate(contenders, repeats))

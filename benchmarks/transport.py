@@ -11,12 +11,13 @@ from .workloads import WORKLOADS
 
 _PEERS = {"spdl": "SPDL's pool", "dataloader": "DataLoader", "grain": "Grain", "pool": "Pool.imap"}
 _OTHERS = {
+    "image": {"headrace_borrowed": "Headrace, borrowed"},
     "big": {"headrace_in_place": "Headrace, empty and borrowed"},
     "cpu": {"one_process": "one process"},
     "uneven": {"one_process": "one process"},
     "stages": {"headrace_fused": "Headrace, with Fuse"},
 }
-_PASS_S = 1.5
+_PASS_S = 2.0
 _CHECKED_SHARE = 10
 
 
@@ -38,9 +39,7 @@ def _tuned(row: str, contender: str, expected: object) -> tuple[int, int]:
         if digest != expected:
             raise AssertionError(f"{contender} gives other results on {row} than a plain loop")
     chunk = max(rates, key=rates.__getitem__)
-    return chunk, min(
-        workload.count, int(rates[chunk] * _PASS_S)
-    ) if workload.result_bytes > 1000 else workload.count
+    return chunk, min(workload.count, int(rates[chunk] * _PASS_S))
 
 
 def throughput(row: str, repeats: int) -> None:

@@ -6,6 +6,7 @@ waits for credit, because whatever was appended is already covered.
 """
 
 import bisect
+import sys
 import time
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -30,6 +31,16 @@ _LENT = -(1 << 62)
 
 Waits = Generator[Any, None, None]
 """Work that yields None whenever it needs a message from the router to go on."""
+
+
+def _references_to_a_fresh_value() -> int:
+    for output in ({} for _ in "x"):
+        count = sys.getrefcount(output)
+    return count
+
+
+_UNSHARED = _references_to_a_fresh_value()
+"""A dict with no more references than this is out of its maker's reach, and needs no copy."""
 
 
 class _Sealed(NamedTuple):
@@ -109,6 +120,7 @@ class Outbox:
     def take(self, outputs: Iterable[Any], other: Callable[[Any], Iterable[Any]]) -> Waits:
         """Take copies of small values while there is room; flat ones without a call. `other` gets the rest."""
         items, numbers, copy, room = self.items, NUMBERS, self._copier.copy, self._room
+        references = sys.getrefcount
         try:
             for output in outputs:
                 kind = type(output)
@@ -116,15 +128,15 @@ class Outbox:
                     left, item = room - FIELD_BYTES, output
                 else:
                     if kind is dict:
-                        item = output.copy()
+                        item = output if references(output) == _UNSHARED else output.copy()
                         fields = item.values()
                     elif kind is tuple:
                         fields = item = output
                     elif kind is list:
                         fields = item = output.copy()
+                    elif output is SKIP:
+                        continue
                     else:
-                        if output is SKIP:
-                            continue
                         fields, item = (output,), output
                     left = room - FIELD_BYTES * len(fields)
                     for field in fields:

@@ -174,14 +174,16 @@ class Runner:
                 )
                 ends.append(len(outputs))
             return
-        inputs, call = iter(self._inputs(order, first)), self._callable(order)
+        inputs, call = self._inputs(order, first), self._callable(order)
+        if not isinstance(inputs, list | range):  # decoded one by one, and an item may crash in that
+            inputs = _announced(iter(inputs), positions[first:], gauge)
         if self._single and order.kind == WORK:
-            for gauge[0] in unbegun:
-                yield call(next(inputs))
+            for gauge[0], item in zip(unbegun, inputs, strict=False):
+                yield call(item)
                 ends.append(len(outputs))
         else:
-            for gauge[0] in unbegun:
-                yield from () if (result := call(next(inputs))) is None else result
+            for gauge[0], item in zip(unbegun, inputs, strict=False):
+                yield from () if (result := call(item)) is None else result
                 ends.append(len(outputs))
 
     def _callable(self, order: Order) -> Callable[[Any], Any]:
@@ -260,6 +262,11 @@ class Runner:
 
 def _positions(order: Order) -> Sequence[int]:
     return range(*order.positions) if isinstance(order.positions, tuple) else order.positions.tolist()
+
+
+def _announced(inputs: Iterator[Any], positions: Sequence[int], gauge: Gauge) -> Iterator[Any]:
+    for gauge[0] in positions:
+        yield next(inputs)
 
 
 def _span(order: Order, positions: Sequence[int]) -> str:
