@@ -1,20 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SOURCE := storage engine nodes scripts
 
-.PHONY: demo test test-long lint bench
+.PHONY: compiled demo test test-long lint bench
 
 .venv/ready: setup.cfg
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
-demo: .venv/ready
+# As an installed package is. Where Python may not write bytecode, each new process would compile it all again.
+compiled: .venv/ready
+	$(BIN)/python -m compileall -q $(SOURCE)
+
+demo: compiled
 	$(BIN)/python examples/demo.py
 
-test: .venv/ready
+test: compiled
 	$(BIN)/pytest -q -n 2
 
-test-long: .venv/ready
+test-long: compiled
 	$(BIN)/pytest -q -n 2 --hypothesis-profile=long --timeout=0
 
 # mypy finds the namespace package through a link named after it.
@@ -23,7 +28,7 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	root=$$(mktemp -d) && trap 'rm -r "$$root"' EXIT && ln -s "$(CURDIR)" "$$root/headrace" && cd "$$root" && \
 	"$(CURDIR)/$(BIN)/mypy" --config-file headrace/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" \
-		headrace/storage headrace/engine headrace/nodes headrace/scripts
+		$(addprefix headrace/,$(SOURCE))
 
 # The peers are heavy, so they get an environment of their own.
 .venv-bench/ready: setup.cfg benchmarks/requirements.txt
@@ -32,4 +37,5 @@ lint: .venv/ready
 	touch $@
 
 bench: .venv-bench/ready
+	.venv-bench/bin/python -m compileall -q $(SOURCE)
 	.venv-bench/bin/python -m benchmarks $(ROWS)

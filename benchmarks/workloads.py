@@ -1,5 +1,6 @@
 """The work that every contender does, and how the consumer touches each result."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -24,14 +25,15 @@ def tiny(index: int) -> dict[str, Any]:
 
 
 def _spin(index: int, rounds: int) -> int:
-    total = 0
-    for step in range(rounds):
-        total += step ^ index
-    return total
+    """Only small, cached integers: with allocation, this loop's speed varies by a tenth with the heap's layout."""
+    total = index % 100
+    for _ in itertools.repeat(None, rounds):
+        total = (total + 7) % 101
+    return total + index
 
 
 def cpu(index: int) -> int:
-    return _spin(index, 42_000)
+    return _spin(index, 56_000)
 
 
 def uneven(index: int) -> int:
