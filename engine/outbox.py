@@ -34,7 +34,7 @@ Waits = Generator[Any, None, None]
 
 
 def _references_to_a_fresh_value() -> int:
-    for output in ({} for _ in "x"):
+    for output in (object() for _ in "x"):
         count = sys.getrefcount(output)
     return count
 
