@@ -26,6 +26,7 @@ from .node import (
     Reject,
     To,
     Transform,
+    is_plain_transform,
     item_id,
 )
 from .options import NodeOptions, Options, check_count
@@ -71,6 +72,7 @@ __all__ = [
     "check_count",
     "draw",
     "empty",
+    "is_plain_transform",
     "item_id",
     "letter_files",
     "read_checkpoint",

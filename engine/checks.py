@@ -5,7 +5,7 @@ from typing import Any
 from .errors import GraphError
 from .flow import SourceNode
 from .messages import DEAD_LETTER
-from .node import Node, Transform, defines
+from .node import Node, Transform, defines, is_plain_transform
 
 
 def check_contract(node: Node[Any, Any], who: str) -> None:
@@ -14,12 +14,11 @@ def check_contract(node: Node[Any, Any], who: str) -> None:
     options.check(who)
     if not defines(node, "process") or (isinstance(node, Transform) and not _applies(node)):
         raise GraphError(f"{who}: {type(node).__name__} does not define process(item)")
-    if options.concurrency > 1 or node.is_async:
-        simple = isinstance(node, Transform) and type(node).process is Transform.process
-        if not (simple and node.stateless) or options.key is not None:
-            raise GraphError(
-                f"{who} cannot run calls concurrently: that takes a stateless Map or Filter without a key"
-            )
+    concurrent = options.concurrency > 1 or node.is_async
+    if concurrent and not (is_plain_transform(node) and node.stateless and options.key is None):
+        raise GraphError(
+            f"{who} cannot run calls concurrently: that takes a stateless Map or Filter without a key"
+        )
     if options.borrow and node.keeps_items:
         raise GraphError(f"{who} keeps its items, so it cannot borrow them")
     if node.stateless:
@@ -59,7 +58,7 @@ def check_placed(node: Node[Any, Any], who: str, inputs: int) -> None:
         raise GraphError(f"{who} has no input")
     if keyed and (node.input_join is not None or defines(node, "commit")):
         raise GraphError(f"{who} cannot take a key")
-    if node.runs_in_caller == "always" and (options.max_items or options.max_memory or options.timeout):
+    if node.runs_in_caller == "always" and options.needs_process:
         raise GraphError(f"{who} is fed from the caller, so it cannot be recycled or timed out")
     if node.single_worker and (options.workers != 1 or keyed):
         raise GraphError(f"{who} runs on one worker, without a key: its results would change otherwise")

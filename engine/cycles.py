@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from .messages import WORK
-from .node import Join
 from .stage import Stage
 
 _MOST_ITEMS = 4096
@@ -62,9 +61,7 @@ def find_cycles(stages: list[Stage], wake: Callable[[int], None]) -> dict[int, C
     for number in {stage.spec.cycle for stage in stages if stage.spec.cycle is not None}:
         members = {n: stage for n, stage in enumerate(stages) if stage.spec.cycle == number}
         cycles[number] = cycle = Cycle(members, wake)
+        in_loop = any(stage.spec.heads_loop for stage in members.values())
         for stage in members.values():
-            stage.intake.admits = cycle.room
-            stage.intake.in_loop = any(
-                each.spec.join == Join("any", strict=True) for each in members.values()
-            )
+            stage.intake.admits, stage.intake.in_loop = cycle.room, in_loop
     return cycles

@@ -2,6 +2,7 @@
 
 Two things hold a writer back. It gets work and credit only while some reader is hungry, which keeps queues short.
 And its unread frames never exceed its window, which bounds memory when one reader is slower than another.
+The exceptions, where waiting would jam the graph, are `overdraws` and `_holds_up_all`.
 """
 
 from collections.abc import Callable
@@ -130,7 +131,7 @@ class Dispatcher:
         return self._spec.is_end
 
     def _leads(self, replica: Replica) -> bool:
-        return bool(self.open) and replica.orders[0] in self.open[0].parts if replica.orders else False
+        return bool(self.open and replica.orders) and replica.orders[0] in self.open[0].parts
 
     def _holds_up_all(self, replica: Replica) -> bool:
         """It took over the oldest task, and its window is full of outputs that must wait for that one."""

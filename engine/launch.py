@@ -62,9 +62,7 @@ def _ship(plan: Plan, number: int, step: Step, classes: Classes, segments: dict[
                     key, _ = step.reader_keys[inlet.key_slot]
                     name = name if _can_ship(key) else reader.name
         options = spec.options
-        needs_no_process = options.replicas == 1 and not (
-            options.max_items or options.max_memory or options.timeout
-        )
+        needs_no_process = options.replicas == 1 and not options.needs_process
         if name == spec.name and step.node.runs_in_caller == "if unpicklable" and needs_no_process:
             return None
         raise GraphError(

@@ -269,6 +269,11 @@ def steps_of(piece: Node[Any, Any] | Chain[Any, Any]) -> tuple[Node[Any, Any], .
     )
 
 
+def is_plain_transform(node: Node[Any, Any]) -> bool:
+    """Whether `apply` says all that the node does with an item."""
+    return type(node).process is Transform.process
+
+
 def defines(node: Node[Any, Any], method: str) -> bool:
     """Whether the node's kind overrides one of the optional methods."""
     return getattr(type(node), method) is not getattr(Node, method)

@@ -72,6 +72,11 @@ class Options:
     def handles_errors(self) -> bool:
         return self.on_error == "skip" or self.retries > 0 or self.timeout is not None
 
+    @property
+    def needs_process(self) -> bool:
+        """Recycling and timeouts end a worker, which a thread of the caller does not allow."""
+        return bool(self.max_items or self.max_memory or self.timeout)
+
     def check(self, node: str) -> None:
         if self.workers != "auto":
             check_count(node, "workers", self.workers)

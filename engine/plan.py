@@ -56,6 +56,11 @@ class Spec:
         return self.options.replicas > 1 and not self.keyed and not self.concurrent
 
     @property
+    def heads_loop(self) -> bool:
+        """What it sends round its cycle must come back one for one, in order."""
+        return self.join == Join("any", strict=True)
+
+    @property
     def takes_messages(self) -> bool:
         return self.join is not None and self.join.rule == "messages"
 

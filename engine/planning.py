@@ -9,7 +9,7 @@ from .errors import GraphError
 from .flow import Flow, Origin
 from .graph import Graph
 from .messages import DEAD_LETTER
-from .node import Job, Join, Node, defines
+from .node import Job, Node, defines
 from .plan import CALLER, Inlet, Plan, Spec, Step
 
 _LEAST_WINDOW_BYTES = 4096
@@ -104,7 +104,7 @@ def _mark_cycles(specs: list[Spec]) -> tuple[Spec, ...]:
         inlets = [
             dataclasses.replace(i, in_cycle=i.stage in cycle, returns=i.stage in body) for i in spec.inlets
         ]
-        if spec.join == Join("any", strict=True):
+        if spec.heads_loop:
             for member in (specs[other] for other in body & cycle):
                 if not member.options.ordered or member.options.on_error == "skip":
                     raise GraphError(

@@ -14,7 +14,7 @@ from .failure import Failure, brief
 from .instances import Instances, seed_generators
 from .keys import NO_GROUP, group_of
 from .messages import DONE, FAILED, FINISH, STOPPED, WORK, Message, Order, Published, Shed
-from .node import Context, EndOfStream, Event, MessageType, Node, Reject, Transform, defines
+from .node import Context, EndOfStream, Event, MessageType, Node, Reject, defines, is_plain_transform
 from .outbox import Outbox
 from .pickling import Classes
 from .plan import Spec
@@ -47,7 +47,7 @@ class Runner:
         self._classes, self._send, self._passes = classes, send, passes
         self._node = node = instances.template
         self._options = options = dataclasses.replace(spec.options, retry_on=node.node_options.retry_on)
-        self._single = isinstance(node, Transform) and type(node).process is Transform.process
+        self._single = is_plain_transform(node)
         self._has_hook = defines(node, "process_frame")
         self._uses_hook = self._has_hook and not (spec.keyed or options.handles_errors or options.rate)
         # A stateless generator that is cut short is run again from where it was seeded.

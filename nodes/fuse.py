@@ -22,6 +22,7 @@ from headrace.engine import (
     To,
     Transform,
     check_contract,
+    is_plain_transform,
 )
 
 from .functions import Folding
@@ -170,11 +171,7 @@ class Fuse(Node[In, Out]):
 
 
 def _is_simple(step: Node[Any, Any]) -> bool:
-    return (
-        type(step).process is Transform.process
-        and type(step).finish is Node.finish
-        and step.input_limit is None
-    )
+    return is_plain_transform(step) and type(step).finish is Node.finish and step.input_limit is None
 
 
 class _FusedTransforms(Transform[In, Out], Fuse[In, Out]):

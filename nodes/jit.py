@@ -24,7 +24,7 @@ Ints = npt.NDArray[np.int64]
 
 INT = types.int64
 BYTES_OUT, INTS_OUT, TABLE_OUT = types.uint8[::1], INT[::1], INT[:, ::1]
-BYTES, INTS, TABLE = (kind.copy(readonly=True) for kind in (BYTES_OUT, INTS_OUT, TABLE_OUT))
+BYTES, INTS = (kind.copy(readonly=True) for kind in (BYTES_OUT, INTS_OUT))
 
 # Kernels allocate nothing, so they need no reference counts, which would cost more than the parsing itself.
 _OPTIONS = {"_nrt": False, "no_cfunc_wrapper": True, "error_model": "numpy"}
