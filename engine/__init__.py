@@ -7,11 +7,11 @@ from headrace.storage import Code, HeadraceError, StatusError
 
 from .carrier import Carrier
 from .checks import check_contract
-from .codec import empty, share
 from .errors import GraphError, ItemTimeout, NodeError, ReplayError, StuckError, TooManyErrors, WorkerDied
 from .flow import Flow, SourceNode
 from .graph import Graph
 from .letters import DeadLetter, letter_files, read_letter
+from .memory.codec import empty, share
 from .node import (
     SKIP,
     Chain,
@@ -82,14 +82,13 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from .drawing import draw
-    from .inspection import SavedJob, read_checkpoint
+    from .watching.drawing import draw
+    from .watching.inspection import SavedJob, read_checkpoint
 else:
 
     def __getattr__(name):
         """Every carrier's process imports this package, and needs none of these."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(
-            importlib.import_module(".drawing" if name == "draw" else ".inspection", __name__), name
-        )
+        module = ".watching.drawing" if name == "draw" else ".watching.inspection"
+        return getattr(importlib.import_module(module, __name__), name)

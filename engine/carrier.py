@@ -15,24 +15,24 @@ from typing import Any, Generic, Self
 from headrace.storage import HeadraceError
 from headrace.storage.disk import explained
 
-from .checkpoint import Checkpoint
-from .epoch import Epoch, exception_of
+from .caller.checkpoint import Checkpoint
+from .caller.epoch import Epoch, exception_of
+from .caller.inline import InlineSession
+from .caller.launch import prepare
+from .caller.ledger import Ledger
+from .caller.live import Live
+from .caller.local import LocalSession
+from .caller.saved import Identity, take_cut
+from .caller.session import Session
 from .errors import GraphError, WorkerDied
 from .flow import Flow
 from .graph import Graph
-from .inline import InlineSession
-from .launch import prepare
-from .ledger import Ledger
 from .letters import DeadLetter
-from .live import Live
-from .local import LocalSession
 from .messages import Begin, Closed
 from .node import Job, Out
 from .options import check_count
 from .pickling import Classes
 from .planning import make_plan
-from .saved import Identity, take_cut
-from .session import Session
 from .stats import NodeStats, Report, Sample
 from .system import reserve_standard_descriptors
 
@@ -178,7 +178,7 @@ class Carrier(Generic[Out]):
 
     def bottleneck(self) -> str:
         """What has limited the speed since the processes started, in words. Any thread may ask, at any time."""
-        from .bottleneck import explain
+        from .watching.bottleneck import explain
 
         return explain(self._plan, self._sample()).words
 
@@ -303,16 +303,15 @@ class Carrier(Generic[Out]):
                         _check_writable(file)
                     for step in self._steps:
                         stack.enter_context(step.node.claim(self._job))
-                    if live.checkpoint and not self._job.resumed:
-                        live.checkpoint.save(
-                            self._identity.state(self._seed, self._next_epoch, None), time.monotonic()
-                        )
+                    if live.checkpoint:  # no process may act under an attempt that is not on disk
+                        state = self._identity.state(self._seed, self._next_epoch, self._next_cut)
+                        live.checkpoint.save(state, time.monotonic())
                     live.session = session = self._open_session(
                         [live.checkpoint.fence] if live.checkpoint else []
                     )
                     stack.callback(lambda: live.last_messages.extend(session.close()))
                     if self._progress or self._report:
-                        from .watcher import Watcher
+                        from .watching.watcher import Watcher
 
                         stack.enter_context(Watcher(self._plan, session.sample, self._progress, self._report))
                 live.resources = stack.pop_all()

@@ -10,7 +10,7 @@ from typing import Any
 from .errors import NodeError, RemoteTraceback
 from .pickling import Classes
 
-_ENGINE = os.path.dirname(__file__)
+_ENGINE = os.path.dirname(__file__) + os.sep
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 200
 _brief.maxdict = _brief.maxlist = _brief.maxtuple = 10
@@ -37,7 +37,7 @@ class Failure:
             error = error.__cause__
         summary = f"{type(error).__name__}: {error}"
         start = error.__traceback__
-        while start is not None and os.path.dirname(start.tb_frame.f_code.co_filename) == _ENGINE:
+        while start is not None and start.tb_frame.f_code.co_filename.startswith(_ENGINE):
             start = start.tb_next
         text = "".join(traceback.format_exception(type(error), error, start))
         if not isinstance(error, Exception) or isinstance(error, StopIteration):

@@ -7,7 +7,7 @@ which the last has an outcome. So messages need no ids: an answer belongs to the
 from typing import Any, NamedTuple
 
 from .failure import Failure
-from .runs import Indices, Selection
+from .routing.runs import Indices, Selection
 
 BEGIN, WORK, FINISH, SNAPSHOT, COMMIT = range(5)
 """The kinds of order."""

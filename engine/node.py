@@ -13,6 +13,7 @@ import contextvars
 import copy
 import dataclasses
 import enum
+import os
 import uuid
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -106,6 +107,8 @@ class Job:
     checkpointed: bool = False
     resumed: bool = False
     finished: bool = False
+    attempt: int = 0
+    """Rises with each resume. A process of an earlier attempt may live on, cut off, and must change no output."""
     pinned: dict[str, bytes] = field(default_factory=dict)
     """What the job saw when it first started. `claim` adds to it; it reaches every interceptor and every resume."""
 
@@ -180,6 +183,8 @@ class Node(Generic[In, Out]):
     draws_random: bool = True
     """`process` may use the global generators, so the engine spends time on making them repeat."""
     runs_in_caller: Literal["never", "if unpicklable", "always"] = "never"
+    shared_folders: tuple[os.PathLike[str], ...] = ()
+    """Folders that all hosts of a cluster must see. They exist once `claim` is held."""
     node_options: Options = Options()
 
     def __init__(self, **options: Unpack[NodeOptions]) -> None:

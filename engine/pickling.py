@@ -21,7 +21,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from . import sharing
+from .memory import sharing
 
 _MOST_CLASSES = 4096
 _SMALL_BYTES = 64 << 10

@@ -9,9 +9,9 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from .caller.simulation import SimulatedCarrier
 from .flow import Flow
 from .graph import Graph
-from .simulation import SimulatedCarrier
 
 
 def check_kind(

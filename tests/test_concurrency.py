@@ -21,7 +21,7 @@ from headrace.engine import (
     item_id,
     options,
 )
-from headrace.engine.concurrency import Pacer
+from headrace.engine.running.concurrency import Pacer
 from headrace.nodes import Batch, Filter, FlatMap, Fuse, Map, Merge, Scan, Setup, Source
 
 both_ways = pytest.mark.parametrize("inline", [False, True])

@@ -13,7 +13,7 @@ from support import collect, first_time, forever, kill_and_await_restarts, under
 
 from benchmarks import chaos
 from headrace.engine import Carrier, ItemTimeout, Node, Reject, ReplayError, TooManyErrors, WorkerDied
-from headrace.engine.restarts import Death, Record
+from headrace.engine.routing.restarts import Death, Record
 from headrace.nodes import Batch, Dedup, Filter, FlatMap, Map, ReadDeadLetters, Scan, Shuffle, Source
 
 

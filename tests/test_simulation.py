@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from benchmarks.graphs import Maker, Planted, outcome
-from headrace.engine import cuts, replay, stage, tasks
+from headrace.engine.caller.simulation import SimulatedCarrier
 from headrace.engine.messages import Mark
-from headrace.engine.simulation import SimulatedCarrier
+from headrace.engine.routing import cuts, stage, tasks
+from headrace.engine.running import replay
 
 seeds = st.integers(0, 2**32)
 memories = st.sampled_from([None, None, 400_000])

@@ -15,7 +15,7 @@ from hypothesis.extra import numpy as arrays
 from support import collect, edge_memory_bytes, wait_until
 
 from headrace.engine import Carrier, empty, share
-from headrace.engine.keys import group_of
+from headrace.engine.memory.keys import group_of
 from headrace.nodes import Batch, FlatMap, Map, Source, Zip
 
 Point = collections.namedtuple("Point", "x y")

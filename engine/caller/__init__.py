@@ -1,0 +1,1 @@
+"""The caller's side of a carrier: its epochs, its saved state, and its handle on the running graph."""

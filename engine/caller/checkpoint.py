@@ -1,0 +1,73 @@
+"""A job's checkpoint folder, as the caller uses it."""
+
+import os
+import pickle
+import time
+from pathlib import Path
+from typing import Any
+
+from headrace.storage import CheckpointStore
+
+from ..messages import WORK
+from ..plan import Plan
+from ..routing.stage import ENDED
+from ..watching.activity import fractions
+from .saved import Identity
+
+_WORK_PER_CHECKPOINT = 4
+"""The interval stretches so that at most a fifth of the time goes into checkpoints."""
+
+
+class Checkpoint:
+    """Locks the folder, and makes the plan's job the one that it holds, if it holds any."""
+
+    def __init__(
+        self, folder: str | os.PathLike[str], every_s: float, identity: Identity, plan: Plan, seed: int | None
+    ) -> None:
+        self.folder = Path(folder)
+        self._every_s = every_s
+        self._specs = plan.specs
+        self._job = job = plan.job
+        self._store = CheckpointStore(self.folder)
+        self.state: dict[str, Any] | None = None
+        self.due = time.monotonic() + every_s
+        try:
+            if (data := self._store.load()) is not None:
+                self.state = state = pickle.loads(data)
+                identity.check(state, seed, f"the checkpoint in {self.folder}")
+                job.id, job.finished, job.resumed = state["job"], state["finished"], True
+                job.pinned, job.attempt = state["pinned"], state.get("attempt", 0) + 1
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def fence(self) -> int:
+        return self._store.fence
+
+    def save(self, state: dict[str, Any], began: float) -> None:
+        progress = self._progress(state["cut"])
+        self.state = {
+            **state,
+            "finished": self._job.finished,
+            "attempt": self._job.attempt,
+            "progress": progress,
+        }
+        self._store.save(pickle.dumps(self.state, 5))
+        now = time.monotonic()
+        self.due = now + max(self._every_s, _WORK_PER_CHECKPOINT * (now - began))
+
+    def close(self) -> None:
+        self._store.close()
+
+    def _progress(self, cut: dict[str, Any] | None) -> dict[str, tuple[int, float | None]]:
+        """For people: each node's finished inputs, and the share of its work that they are."""
+        if cut is None or "nodes" not in cut:
+            return (self.state or {}).get("progress", {})  # type: ignore[no-any-return]
+        inputs = []
+        for node in (cut["nodes"][spec.name] for spec in self._specs):
+            unfinished = sum(task["size"] - task["mark"][0] for task in node["tasks"] if task["kind"] == WORK)
+            queued = sum(count for edge in node["edges"] for (count, _), _ in edge)
+            inputs.append((node["position"] - unfinished, node["position"] + queued, node["phase"] >= ENDED))
+        each = zip(self._specs, inputs, fractions(self._specs, inputs), strict=True)
+        return {spec.name: (done, fraction) for spec, (done, _, _), fraction in each}

@@ -1,0 +1,122 @@
+"""One pass over a graph, as the caller sees it."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from headrace.storage import HeadraceError
+
+from ..errors import WorkerDied
+from ..failure import Failure
+from ..memory.codec import Decoder
+from ..messages import DONE, WORK, Began, Begin, Ended, Message, Order, Pause, Published
+from ..pickling import Classes
+from ..routing.edge import Error
+from .session import Session
+
+
+def exception_of(error: Error, classes: Classes) -> BaseException:
+    return error.exception(classes) if isinstance(error, Failure) else error
+
+
+class Epoch:
+    def __init__(
+        self, session: Session, classes: Classes, begin: Begin, notice: Callable[[Message], None]
+    ) -> None:
+        """`notice` is given every message from the router that is no order."""
+        self._session = session
+        self._classes = classes
+        self._notice = notice
+        self.begin = begin
+        self.began = self.left = self.ended = self.succeeded = False
+        self.left_clean = True
+        """False if the session may be unfit for another epoch."""
+        self._superseded = False
+        self._in_hand: list[Any] = []
+        self._cursor: tuple[int, Iterator[Any]] = (0, iter(()))
+        self._guarded(session.send, begin)
+
+    @property
+    def consumed(self) -> int:
+        """The position after the last item that the loop was given. Right at any instant, for signal handlers."""
+        end, unread = self._cursor
+        return end - operator.length_hint(unread)
+
+    @property
+    def has_ready(self) -> bool:
+        """Whether the next item is already decoded."""
+        return operator.length_hint(self._cursor[1]) > 0
+
+    def poll(self, timeout_s: float | None) -> list[Message]:
+        """The next messages of this epoch. Its error comes as the last of them, in `Ended`."""
+        messages = []
+        for message in self._guarded(self._session.receive, timeout_s):
+            self._notice(message)
+            if self.began:
+                messages.append(message)
+            elif type(message) is Began:
+                self.began = message.serial == self.begin.serial
+        return messages
+
+    def end(self, message: Ended) -> None:
+        self.ended, self.succeeded = True, message.error is None
+        if message.error is not None:
+            self.left_clean = isinstance(message.error, Failure)
+            raise exception_of(message.error, self._classes)
+
+    def items(self, borrow: bool, owner: object) -> Iterator[Any]:
+        """The loop keeps `owner` alive."""
+        decoder = Decoder(self._session.arena, self._classes)
+        try:
+            while not self.ended:
+                for message in self.poll(None):
+                    if type(message) is Ended:
+                        self.end(message)
+                    elif type(message) is Order:
+                        size = 0
+                        if message.kind == WORK:
+                            start, end = message.positions
+                            size = end - start
+                            items = decoder.read(message.columns, borrow)
+                            if type(items) is list:
+                                self._in_hand, self._cursor = items, (end, unread := iter(items))
+                                yield from unread
+                            else:
+                                for position, item in enumerate(items, start + 1):
+                                    self._cursor = (position, _NOTHING)
+                                    yield item
+                                    self.check_current()
+                            self.check_current()
+                        self._guarded(self._session.send, Published(DONE, size))
+        except GeneratorExit:
+            if not self._superseded:
+                with contextlib.suppress(WorkerDied, OSError):
+                    self._session.send(Pause())
+            raise
+        finally:
+            self.left = True
+
+    def supersede(self) -> None:
+        """Another pass has begun, or the carrier is closing: give out nothing more."""
+        self._superseded = True
+        self._in_hand.clear()
+
+    def check_current(self) -> None:
+        if self._superseded:
+            raise HeadraceError("this pass has ended, because its carrier was closed or began another")
+
+    def _guarded(self, call: Callable[[Any], Any], argument: object) -> Any:
+        """An interrupt may cut a message in two."""
+        self.check_current()
+        try:
+            result = call(argument)
+        except BaseException:
+            self.left_clean = False
+            self.check_current()
+            raise
+        self.check_current()
+        return result
+
+
+_NOTHING: Iterator[Any] = iter(())

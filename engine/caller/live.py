@@ -1,0 +1,71 @@
+"""What a carrier holds while its processes are up, and how it runs an epoch that nobody iterates over."""
+
+import contextlib
+import dataclasses
+import time
+from typing import Any
+
+from ..errors import TooManyErrors
+from ..messages import Commit, Drained, Ended, Message
+from ..node import Job
+from ..pickling import Classes
+from .checkpoint import Checkpoint
+from .epoch import Epoch
+from .ledger import Ledger
+from .saved import Identity, take_cut
+from .session import Session
+
+
+@dataclasses.dataclass
+class Live:
+    resources: contextlib.ExitStack
+    job: Job
+    identity: Identity
+    classes: Classes
+    ledger: Ledger
+    lock: contextlib.AbstractContextManager[object]
+    inline: bool
+    checkpoint: Checkpoint | None = None
+    session: Session | None = None
+    last_messages: list[Message] = dataclasses.field(default_factory=list)
+    release: Any = None
+
+    def run(self, epoch: Epoch) -> None:
+        checkpoint = self.checkpoint
+        try:
+            while not epoch.ended:
+                messages = epoch.poll(checkpoint.due - time.monotonic() if checkpoint else None)
+                for message in messages:
+                    if type(message) is Ended:
+                        epoch.end(message)
+                drained = any(type(message) is Drained for message in messages)
+                if (
+                    checkpoint
+                    and epoch.began
+                    and not epoch.ended
+                    and (drained or time.monotonic() >= checkpoint.due)
+                ):
+                    self._save(epoch, commit=True)
+        except (KeyboardInterrupt, SystemExit, TooManyErrors):
+            # After any other error the last checkpoint stays: a new one would keep the item that caused it.
+            # Inline, an interrupt may have stopped the router halfway.
+            if checkpoint and epoch.began and (not self.inline or epoch.left_clean):
+                self._save(epoch)
+            raise
+        if checkpoint and checkpoint.state:
+            self.job.finished = True
+            letters = {"letters": checkpoint.state["cut"]["letters"]}
+            checkpoint.save(
+                self.identity.state(epoch.begin.seed, epoch.begin.epoch, letters), time.monotonic()
+            )
+
+    def _save(self, epoch: Epoch, commit: bool = False) -> None:
+        assert self.checkpoint is not None and self.session is not None
+        began = time.monotonic()
+        with self.lock:  # against a `close` from another thread
+            epoch.check_current()
+            cut = take_cut(self.session, self.classes, None)
+            self.checkpoint.save(self.identity.state(epoch.begin.seed, epoch.begin.epoch, cut), began)
+            self.ledger.write(cut["letters"])
+            if commit:
+                self.session.send(Commit())

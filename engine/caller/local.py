@@ -1,0 +1,195 @@
+"""The caller's handle on a graph that runs in processes on this machine."""
+
+import contextlib
+import contextvars
+import copy
+import dataclasses
+import os
+import pickle
+import secrets
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ..errors import WorkerDied
+from ..memory.arena import Arena
+from ..messages import Begin, Close, Closed, Ended, Message
+from ..pickling import Classes
+from ..plan import Step
+from ..processes.link import Link, pack
+from ..processes.relay import Relay, log_levels
+from ..running.interceptor import Interceptor
+from ..running.worker import serve
+from ..stats import Sample
+from .launch import Launch, environment
+
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[2:]; from headrace.engine.processes.supervisor import main; "
+    "main(*map(int, sys.argv[1].split()))"
+)
+_MARKER = "HEADRACE_CARRIER"
+"""An environment variable by which the carrier's descendants are known even if they leave its session."""
+_EXIT_WAIT_S = 10.0
+
+
+class LocalSession:
+    def __init__(
+        self,
+        launch: Launch,
+        steps: list[Step],
+        classes: Classes,
+        epoch: int,
+        seed: int,
+        inherited: Sequence[int],
+        trace: str | None = None,
+    ) -> None:
+        """Every process of the job holds the descriptors in `inherited` open for as long as it lives."""
+        self._owner = os.getpid()
+        self._classes = classes
+        self._feeders: dict[int, int] = {}
+        self._marker = secrets.token_hex(16)
+        with contextlib.ExitStack() as undo, contextlib.ExitStack() as theirs:
+            self.arena = Arena()
+            undo.callback(self.arena.close)
+
+            def connect(kind: int = socket.SOCK_STREAM) -> tuple[socket.socket, int]:
+                near, far = socket.socketpair(type=kind)
+                for end in (near, far):
+                    end.settimeout(None)  # whatever the user has made the default
+                return undo.enter_context(near), theirs.enter_context(far).fileno()
+
+            near, link_fd = connect()
+            self._link = Link(near)
+            self._control, control_fd = connect(socket.SOCK_SEQPACKET)
+            output, output_fd = connect(socket.SOCK_SEQPACKET)
+            self._relay = Relay(output, self.dump)
+            undo.callback(self._relay.close)
+            feeds = {
+                number: connect() for number, shipment in enumerate(launch.shipments) if shipment is None
+            }
+            feed_fds = {number: fd for number, (_, fd) in feeds.items()}
+            arguments = (
+                link_fd,
+                control_fd,
+                output_fd,
+                self.arena.fd,
+                self._owner,
+                *inherited,
+                *feed_fds.values(),
+            )
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOT, " ".join(map(str, arguments)), *map(str, sys.path)],
+                stdin=subprocess.DEVNULL,
+                env={**environment(launch.plan, seed), _MARKER: self._marker},
+                pass_fds=arguments[:4] + arguments[5:],
+                start_new_session=True,
+            )
+            undo.callback(self._wait_for_exit)
+            undo.callback(near.shutdown, socket.SHUT_RDWR)
+            theirs.close()
+            with self._watching():
+                brief = launch, epoch, seed, feed_fds, sys.argv, log_levels(), trace
+                near.sendall(pack(brief), socket.MSG_NOSIGNAL)
+            for number, (connection, _) in feeds.items():
+                step = dataclasses.replace(steps[number], node=copy.copy(steps[number].node))
+                arguments_ = launch, step, classes, Link(connection)
+                feeder = threading.Thread(
+                    target=self._feed, args=arguments_, name="headrace feed", daemon=True
+                )
+                feeder.start()
+                self._feeders[number] = feeder.ident or 0
+            self._undo = undo.pop_all()
+
+    def send(self, message: Message) -> None:
+        if type(message) is Begin:
+            self._relay.context = contextvars.copy_context()
+        try:
+            self._link.send(message)
+        except ConnectionError:
+            raise self._lost() from None
+
+    def receive(self, timeout_s: float | None) -> list[Message]:
+        try:
+            messages = self._link.receive() if timeout_s is None or self._link.has_data(timeout_s) else []
+        except EOFError:
+            raise self._lost() from None
+        if messages and type(messages[-1]) in (Ended, Closed):
+            self._relay.catch_up()
+        return messages
+
+    def sample(self) -> Sample:
+        with self._ask("sample") as sample:
+            return sample  # type: ignore[no-any-return]
+
+    def dump(self) -> str:
+        from ..watching.dump import describe
+
+        with self._ask("dump") as sightings:
+            return describe(sightings, self.arena, self._classes, self._feeders)
+
+    def pids(self) -> dict[str, list[int]]:
+        with self._ask("pids") as pids:
+            return pids  # type: ignore[no-any-return]
+
+    def cut(self, consumed: int | None) -> contextlib.AbstractContextManager[dict[str, Any]]:
+        return self._ask("cut", consumed)
+
+    def close(self) -> list[Message]:
+        last: list[Message] = []
+        if os.getpid() == self._owner:  # and not a fork of the caller
+            with self._undo, contextlib.suppress(WorkerDied):
+                self.send(Close())
+                while not (last and type(last[-1]) is Closed):
+                    last += self.receive(None)
+        return last
+
+    @contextlib.contextmanager
+    def _ask(self, what: str, consumed: int | None = None) -> Iterator[Any]:
+        near, far = socket.socketpair()
+        with near:
+            with self._watching():
+                with far:
+                    near.settimeout(None)
+                    socket.send_fds(self._control, [pickle.dumps((what, consumed))], [far.fileno()])
+                answer = Link(near).receive_value()
+            yield answer
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, ConnectionError):
+            raise self._lost() from None
+
+    def _lost(self) -> WorkerDied:
+        return WorkerDied(f"the carrier's process (pid {self._process.pid}) has died, which ends the job")
+
+    def _feed(self, launch: Launch, step: Step, classes: Classes, link: Link) -> None:
+        with contextlib.suppress(EOFError, OSError):  # the carrier has closed
+            seat = link.receive_value()
+            serve(
+                Interceptor(launch.plan, seat, step, self.arena, classes, link.send, owns_generators=False),
+                link,
+            )
+            link.socket.shutdown(socket.SHUT_RDWR)
+
+    def _wait_for_exit(self) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_WAIT_S)
+        if self._process.returncode != 0:
+            self._process.kill()
+            self._kill_session()
+            self._process.wait()
+
+    def _kill_session(self) -> None:
+        """The supervisor could not clean up. Its interceptors die with it, but their children do not."""
+        import psutil
+
+        for pid in psutil.pids():
+            with contextlib.suppress(ProcessLookupError, PermissionError, psutil.Error):
+                process = psutil.Process(pid)
+                if os.getsid(pid) == self._process.pid or process.environ().get(_MARKER) == self._marker:
+                    process.kill()

@@ -1,0 +1,1 @@
+"""Items as bytes in shared memory. Start at `codec`."""

@@ -1,0 +1,278 @@
+"""How items become a frame in shared memory, and items again.
+
+A frame is one pickle of `(items, sealed)`. Values that nothing can change any more stand in `items` as
+themselves. Any other value is encoded the moment it is emitted, and stands there as a record whose index is in
+`sealed`. Large buffers lie in blocks of their own, which the record names; they are copied once on the way in,
+and once on the way out unless the reader borrows them.
+
+Saved state holds frames without sealed records, made by `plain_frame`.
+"""
+
+import pickle
+import sys
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+
+from ..pickling import Classes, Pickler, describe_array, is_plain_array
+from ..routing.runs import FrameRef, Selection
+from .arena import Arena, Block, Heap
+from .sharing import new_segment
+
+T = TypeVar("T")
+
+_OWN_BLOCK_BYTES = 16 << 10
+_CACHED_FRAMES = 64
+_ARRAY, _BYTES, _PICKLE = range(3)
+
+_running = threading.local()
+
+Holding = Block | object
+"""What a frame keeps until it is freed: a block, or the buffer of an array from `empty`."""
+
+
+def empty(shape: int | Sequence[int], dtype: npt.DTypeLike = float) -> npt.NDArray[Any]:
+    """An uninitialised array that crosses the next edge without being copied.
+
+    Fill it and emit it, alone or inside another value. It is read-only from then on. Outside a step this is
+    `numpy.empty`.
+    """
+    encoder: Encoder | None = getattr(_running, "encoder", None)
+    return np.empty(shape, dtype) if encoder is None else encoder.empty(shape, np.dtype(dtype))
+
+
+def share(value: T) -> T:
+    """A copy of `value` whose large arrays are read-only, and in memory once however many workers hold them."""
+    classes = Classes()
+    pickler = _BlockPickler(classes)
+    data = pickler.dumps(value)
+    starts = np.cumsum([0, *(-(array.nbytes // -64) * 64 for array in pickler.buffers)]).tolist()
+    segment = new_segment(starts[-1]) if pickler.buffers else np.empty(0, np.uint8)
+    for array, start in zip(pickler.buffers, starts, strict=False):
+        _copy_into(segment[start:].data, array)
+    segment.flags.writeable = False
+    buffers = [segment[start : start + a.nbytes] for a, start in zip(pickler.buffers, starts, strict=False)]
+    return classes.loads(data, buffers)  # type: ignore[no-any-return]
+
+
+def _copy_into(memory: memoryview, array: npt.NDArray[Any]) -> None:
+    np.ndarray(array.shape, array.dtype, memory, 0, None, "F" if array.flags.fnc else "C")[...] = array
+
+
+def plain_frame(classes: Classes, items: list[Any]) -> bytes:
+    return classes.dumps((items, ()))
+
+
+class _BlockPickler(Pickler):
+    """Leaves large buffers out of the pickle, and collects them in `buffers`."""
+
+    def __init__(self, classes: Classes) -> None:
+        self.buffers: list[npt.NDArray[Any]] = []
+        self._arrays: dict[int, npt.NDArray[Any]] = {}
+        super().__init__(classes, buffer_callback=self._collect)
+
+    def array_buffer(self, array: npt.NDArray[Any], order: Any) -> object:
+        if array.nbytes < _OWN_BLOCK_BYTES:
+            return super().array_buffer(array, order)
+        # The array's own buffer may be strided, or would carry a read-only flag to the reader.
+        stand_in = pickle.PickleBuffer(bytearray())
+        self._arrays[id(stand_in)] = array
+        return stand_in
+
+    def _collect(self, buffer: pickle.PickleBuffer) -> bool:
+        array = self._arrays.pop(id(buffer), None)
+        if array is None:
+            if buffer.raw().nbytes < _OWN_BLOCK_BYTES:
+                return True
+            array = np.frombuffer(buffer.raw(), np.uint8)
+        self.buffers.append(array)
+        return False
+
+
+class Encoder:
+    """Writes frames into one region. Calls other than `empty` need the caller's `lock`."""
+
+    def __init__(self, heap: Heap, classes: Classes, oversize_bytes: int) -> None:
+        self.heap = heap
+        self.lock = threading.RLock()
+        self._classes = classes
+        self._pickler = _BlockPickler(classes)
+        self._frames: dict[int, tuple[list[Holding], bool]] = {}
+        self._oversize_bytes = oversize_bytes
+        self._oversize_streak = 0
+        self._untrimmed = False
+        self._lent: dict[int, tuple[Block, weakref.ref[npt.NDArray[Any]]]] = {}
+        self._returned: list[Block] = []
+
+    def activate(self) -> None:
+        """Serve `empty` for the calling thread."""
+        _running.encoder = self
+
+    @staticmethod
+    def deactivate() -> None:
+        _running.encoder = None
+
+    def empty(self, shape: int | Sequence[int], dtype: np.dtype[Any]) -> npt.NDArray[Any]:
+        size = np.broadcast_to(0, shape).size * dtype.itemsize
+        if size < _OWN_BLOCK_BYTES or dtype.hasobject:
+            return np.empty(shape, dtype)
+        with self.lock:
+            self._reclaim()
+            block = self.heap.allocate(size)
+        # Every view of the array keeps `owner` alive, and so does a frame: the block outlives them all.
+        owner = np.frombuffer(self.heap.arena.view(self.heap.region, block[0], size), np.uint8)
+        array: npt.NDArray[Any] = np.ndarray(shape, dtype, owner)
+        self._lent[id(owner)] = block, weakref.ref(array)
+        weakref.finalize(owner, self._give_back, id(owner)).atexit = False
+        return array
+
+    def seal(self, item: Any, holdings: list[Holding]) -> tuple[tuple[Any, ...], int]:
+        """Encode an item as it is now. Return its record and its size, and add to `holdings` what it needs."""
+        if is_plain_array(item) and item.nbytes:
+            shape, dtype, order = describe_array(item)
+            small = item.nbytes < _OWN_BLOCK_BYTES
+            where = item.tobytes(order) if small else self._place(item, holdings)
+            return (_ARRAY, where, item.nbytes, shape, dtype, order), item.nbytes
+        if type(item) is bytes and len(item) >= _OWN_BLOCK_BYTES:
+            holdings.append(block := self.heap.store(item))
+            return (_BYTES, block[0], len(item)), len(item)
+        if not self._pickler.is_current:
+            self._pickler = _BlockPickler(self._classes)
+        pickler = self._pickler
+        try:
+            data: Any = pickler.dumps(item)
+            size = len(data)
+            if size > _OWN_BLOCK_BYTES:  # clearing a memo that has grown would slow every later item
+                self._pickler = _BlockPickler(self._classes)
+                holdings.append(block := self.heap.store(data))
+                data = block[0], size
+            if not pickler.buffers:
+                return (_PICKLE, data, ()), size
+            places = [(self._place(array, holdings), array.nbytes) for array in pickler.buffers]
+            return (_PICKLE, data, places), size + sum(length for _, length in places)
+        finally:
+            pickler.buffers.clear()
+
+    def write(
+        self, items: list[Any], sealed: list[int], holdings: list[Holding], held_bytes: int
+    ) -> tuple[int, int]:
+        """Store a frame, which keeps `holdings` until it is freed. Return its offset and length."""
+        data = self._classes.dumps((items, sealed))
+        block = self.heap.store(data)
+        oversize = len(data) + held_bytes > self._oversize_bytes
+        self._oversize_streak = self._oversize_streak + 1 if oversize else 0
+        self._frames[block[0]] = [block, *holdings], oversize
+        return block[0], len(data)
+
+    def free(self, offsets: Iterable[int]) -> None:
+        for offset in offsets:
+            holdings, oversize = self._frames.pop(offset)
+            self.release(holdings)
+            self._untrimmed |= oversize
+        self._reclaim()
+        # An oversize frame gives its pages back, unless it is one of a stream that will reuse them.
+        if self._untrimmed and self._oversize_streak < 2:
+            self.heap.trim(self._oversize_bytes)
+            self._untrimmed = False
+
+    def release(self, holdings: list[Holding]) -> None:
+        for holding in holdings:
+            if isinstance(holding, tuple):
+                self.heap.free(holding)
+        holdings.clear()
+
+    def _place(self, array: npt.NDArray[Any], holdings: list[Holding]) -> int:
+        if (block := self._adopt(array)) is not None:
+            holdings.append(array.base)
+        else:
+            holdings.append(block := self.heap.allocate(array.nbytes))
+            _copy_into(self.heap.arena.view(self.heap.region, block[0], array.nbytes), array)
+        return block[0]
+
+    def _adopt(self, array: npt.NDArray[Any]) -> Block | None:
+        """If the array is all of one from `empty`, and can be made read-only through every view: its block."""
+        lent = self._lent.get(id(array.base))
+        if lent is None or not array.flags.forc or array.nbytes != np.size(array.base):  # type: ignore[arg-type]
+            return None
+        views = {id(view): view for view in (array, lent[1]()) if view is not None}
+        if sys.getrefcount(array.base) > len(views) + 1:
+            return None
+        for view in views.values():
+            view.flags.writeable = False
+        return lent[0]
+
+    def _give_back(self, owner: int) -> None:
+        """Runs in the collector, perhaps in the middle of an allocation, so it must not touch the heap."""
+        self._returned.append(self._lent.pop(owner)[0])
+
+    def _reclaim(self) -> None:
+        while self._returned:
+            self.heap.free(self._returned.pop())
+
+
+class Decoder:
+    """Reads the items of a task. Sealed items are decoded one at a time, while they are in the CPU's cache."""
+
+    def __init__(self, arena: Arena, classes: Classes) -> None:
+        self._arena = arena
+        self._classes = classes
+        self._partly_read: dict[int, tuple[list[Any], frozenset[int], int]] = {}
+
+    def read(self, columns: Sequence[Selection], borrow: bool = False, first: int = 0) -> Iterable[Any]:
+        if len(columns) == 1:
+            return self._read(columns[0], borrow, first)
+        return zip(*[self._read(column, borrow, first) for column in columns], strict=True)
+
+    def _read(self, selection: Selection, borrow: bool, first: int) -> Iterable[Any]:
+        frames, which, index = selection
+        if first:
+            which = None if which is None else which[first:]
+            index = (index[0] + first, index[1]) if isinstance(index, tuple) else index[first:]
+        if which is None:
+            return self._pick(
+                frames[0], range(*index) if isinstance(index, tuple) else index.tolist(), borrow
+            )
+        assert not isinstance(index, tuple)
+        streams: list[Iterator[Any]] = [
+            iter(self._pick(frame, index[which == number].tolist(), borrow))
+            for number, frame in enumerate(frames)
+        ]
+        return map(next, map(streams.__getitem__, which.tolist()))
+
+    def _pick(self, frame: FrameRef, index: Sequence[int], borrow: bool) -> Iterable[Any]:
+        if not index:
+            return ()
+        serial, region, offset, length = frame
+        # One decoding serves several tasks, but gives out each item only once: its receiver may change it.
+        items, sealed, unread_from = self._partly_read.pop(serial, ([], frozenset(), 0))
+        if not items or index[0] < unread_from:
+            items, listed = self._classes.loads(self._arena.view(region, offset, length))
+            sealed = frozenset(listed)
+        if index[-1] + 1 < len(items):
+            if len(self._partly_read) >= _CACHED_FRAMES:
+                del self._partly_read[next(iter(self._partly_read))]
+            self._partly_read[serial] = items, sealed, index[-1] + 1
+        if sealed:
+            return (self._unseal(items[i], region, borrow) if i in sealed else items[i] for i in index)
+        return items[index.start : index.stop] if isinstance(index, range) else [items[i] for i in index]
+
+    def _unseal(self, record: tuple[Any, ...], region: int, borrow: bool) -> Any:
+        form = record[0]
+        if form == _PICKLE:
+            buffers = record[2] and [self._buffer(region, offset, size, borrow) for offset, size in record[2]]
+            data = record[1] if type(record[1]) is bytes else self._arena.view(region, *record[1])
+            return self._classes.loads(data, buffers)
+        if form == _BYTES:
+            return bytes(self._arena.view(region, record[1], record[2]))
+        _, where, size, shape, dtype, order = record
+        buffer = where if type(where) is bytes else self._arena.view(region, where, size).toreadonly()
+        array: npt.NDArray[Any] = np.ndarray(shape, dtype, buffer, 0, None, order)
+        return array if borrow else array.copy(order)
+
+    def _buffer(self, region: int, offset: int, size: int, borrow: bool) -> npt.NDArray[np.uint8]:
+        view = np.frombuffer(self._arena.view(region, offset, size).toreadonly(), np.uint8)
+        return view if borrow else view.copy()

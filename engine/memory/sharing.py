@@ -1,0 +1,57 @@
+"""One read-only copy of large arrays for all interceptors.
+
+Each call of `share` makes an anonymous file. When a node is shipped, an array that lies in such a file is pickled
+as its place there, and the job's processes inherit the file's descriptor under the same number.
+"""
+
+import functools
+import mmap
+import os
+import weakref
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from .. import system
+
+_segments: weakref.WeakValueDictionary[int, npt.NDArray[np.uint8]] = weakref.WeakValueDictionary()
+
+
+def new_segment(size: int) -> npt.NDArray[np.uint8]:
+    """Shared bytes, which last as long as any view of them."""
+    fd = system.anonymous_file("headrace-shared", size)
+    segment = _segments[fd] = np.frombuffer(system.map_shared(fd, 0, size), np.uint8)
+    weakref.finalize(segment, os.close, fd).atexit = False
+    return segment
+
+
+def locate(array: npt.NDArray[Any]) -> tuple[int, npt.NDArray[np.uint8], tuple[Any, ...]] | None:
+    """If the array is shared: the descriptor, the segment, and the array's reduction."""
+    for fd, segment in list(_segments.items()):
+        if 0 <= (offset := array.ctypes.data - segment.ctypes.data) < len(segment):
+            return fd, segment, (_view, (fd, offset, array.shape, array.dtype, array.strides))
+    return None
+
+
+def locate_file(array: "np.memmap[Any, Any]") -> tuple[Any, ...] | None:
+    """If the array maps a file that others can open, a reduction that maps it again."""
+    whole = array.base if isinstance(array.base, np.memmap) else array
+    if not (isinstance(whole.base, mmap.mmap) and whole.mode != "c" and os.path.isfile(whole.filename or "")):
+        return None
+    offset = whole.offset + array.ctypes.data - whole.ctypes.data
+    mode = "r+" if array.flags.writeable else "r"
+    return _file_view, (whole.filename, mode, offset, array.shape, array.dtype, array.strides)
+
+
+def _file_view(path: str, mode: Any, offset: int, shape: tuple[int, ...], dtype: Any, strides: Any) -> Any:
+    return np.ndarray(shape, dtype, np.memmap(path, np.uint8, mode), offset, strides)
+
+
+@functools.cache
+def _inherited(fd: int) -> memoryview:
+    return system.map_shared(fd, 0, os.fstat(fd).st_size).toreadonly()
+
+
+def _view(fd: int, offset: int, shape: tuple[int, ...], dtype: Any, strides: tuple[int, ...]) -> Any:
+    return np.ndarray(shape, dtype, _inherited(fd), offset, strides)

@@ -1,0 +1,154 @@
+"""Flow control for one stage: which replica gets the next task, how large it is, and what credit goes with it.
+
+Two things hold a writer back. It gets work and credit only while some reader is hungry, which keeps queues short.
+And its unread frames never exceed its window, which bounds memory when one reader is slower than another.
+The exceptions, where waiting would jam the graph, are `overdraws` and `_holds_up_all`.
+"""
+
+from collections.abc import Callable
+
+from ..messages import BEGIN, DEAD_LETTER, WORK, Message
+from .intake import Intake
+from .pace import Pace
+from .replica import Replica
+from .tasks import Part
+
+_MOST_OPEN_TASKS = 4096
+_LOOKAHEAD = 4
+
+
+class Dispatcher:
+    def __init__(
+        self, replicas: list[Replica], intake: Intake, pace: Pace, post: Callable[[Replica, Message], None]
+    ) -> None:
+        self._spec = intake.spec
+        self._replicas = replicas
+        self._intake = intake
+        self._inlets, self._outlets, self.open = intake.edges, intake.outlets, intake.open
+        self._bounded = [edge for edge in self._outlets if edge.buffer is not None]
+        self._pace = pace
+        self._post = post
+        self.wave = self._bounded[0].buffer if self._spec.in_waves else None
+        self.open_bytes = 0
+        """The size of the open tasks' inputs, which are kept while a slow task holds up the later ones."""
+
+    @property
+    def overdraws(self) -> bool:
+        """In a wave or a loop the number of items is bounded, and waiting for memory would jam it."""
+        return self._spec.in_waves or self._intake.in_loop
+
+    def wants_more(self) -> bool:
+        workers = len(self._replicas) * self._spec.options.concurrency
+        too_far_ahead = self.open_bytes > self._replicas[0].window_bytes * len(self._replicas)
+        if len(self.open) > 2 * workers and (too_far_ahead or len(self.open) > _MOST_OPEN_TASKS):
+            return False
+        return self._hungry()
+
+    def free_replica(self) -> Replica | None:
+        depth = 1 if self._spec.options.max_memory else self._spec.depth or self._pace.depth
+        if self._spec.concurrent:  # enough to keep all calls busy while a slow one holds up the results
+            depth = 2 + _LOOKAHEAD * self._spec.options.concurrency // self._pace.size
+        if self._spec.keyed:  # the keys decide; a deeper queue evens out their shares
+            if any(replica.retiring or len(replica.orders) > depth for replica in self._replicas):
+                return None
+            return self._replicas[0]
+        best = None
+        for replica in self._replicas:
+            if (
+                len(replica.orders) < depth
+                and replica.is_available
+                and (replica.has_room() or self.overdraws)
+            ):
+                best, depth = replica, len(replica.orders)
+        return best
+
+    def idle_replica(self) -> Replica | None:
+        """For a task that was handed back, which must not queue behind a later one."""
+        return next(
+            (replica for replica in self._replicas if not replica.orders and replica.is_available), None
+        )
+
+    def task_size(self, replica: Replica, position: int) -> int:
+        left = None if self._spec.limit is None else self._spec.limit - position
+        options, pace, workers = self._spec.options, self._pace, len(self._replicas)
+        size = pace.size if left is None else min(left, pace.limit(1, left, workers))
+        for edge in self._inlets:
+            if edge.runs:
+                size = min(size, pace.limit(edge.runs[0].item_bytes, edge.queued, workers))
+                if edge.buffer is not None:
+                    size = min(size, edge.room + edge.queued, 1 if self._spec.takes_messages else size)
+        if self.wave:
+            waits = position % self.wave == 0 and (
+                self._bounded[0].load or any(t.kind == WORK for t in self.open)
+            )
+            size = min(size, 0 if waits else self.wave - position % self.wave)
+        elif self._bounded and not self._spec.takes_messages:
+            in_hand = sum(task.size for task in self.open if task.kind == WORK)
+            for edge in self._bounded:
+                if not edge.cancelled:
+                    size = min(
+                        size,
+                        edge.room + workers * options.concurrency - 1 - in_hand,
+                        max(1, edge.room // workers),
+                    )
+        if options.max_items:
+            given = (
+                max(each.items_given for each in self._replicas) if self._spec.keyed else replica.items_given
+            )
+            size = min(size, max(1, options.max_items - given))
+        if options.max_memory:
+            leak = (replica.private_bytes - replica.first_bytes) / max(1, replica.items_done - 1)
+            headroom = options.max_memory - replica.private_bytes
+            size = min(size, max(1, replica.items_done), max(1, int(headroom / max(leak, 1))))
+        return size
+
+    def give(self, part: Part) -> None:
+        """Send the order, unless the replica has no interceptor now: the next one is given it when it starts."""
+        replica = self._replicas[part.replica]
+        if replica.region is not None and not replica.closing:
+            if self._spec.ports and part.kind != BEGIN:
+                self._post(replica, replica.credit(self._item_room(replica)))
+            if part.given_before and not self._spec.stateful and not part.mark.extra:
+                part.mark = part.mark._replace(first=part.mark.done)
+            replica.orders.append(part)
+            self._post(replica, part.order(replica.suspect, replica.sheds))
+
+    def attend(self, replica: Replica) -> None:
+        """Give credit to a replica that waits for it, or that should give back memory."""
+        blocked, rooms = replica.blocked, self._item_room(replica)
+        if blocked is None:
+            if replica.holds_much_freed_memory:
+                self._post(replica, replica.credit(rooms))
+            return
+        fits = replica.has_room(blocked.size) or self.overdraws or self._holds_up_all(replica)
+        if fits and self._hungry() and (not rooms or rooms.get(blocked.port, 1)):
+            self._post(replica, replica.credit(rooms, size=blocked.size))
+
+    def _hungry(self) -> bool:
+        for edge in self._outlets:
+            if edge.hungry:
+                return True
+        return self._spec.is_end
+
+    def _leads(self, replica: Replica) -> bool:
+        return bool(self.open and replica.orders) and replica.orders[0] in self.open[0].parts
+
+    def _holds_up_all(self, replica: Replica) -> bool:
+        """It took over the oldest task, and its window is full of outputs that must wait for that one."""
+        return self._leads(replica) and not any(edge.load for edge in self._outlets if not edge.cancelled)
+
+    def _item_room(self, replica: Replica) -> dict[int, int] | None:
+        """For each port with a `buffer`, how many more items the replica may publish."""
+        if not self._bounded or self.wave:
+            return None
+        waiting = any(
+            part.outputs for task in self.open for part in task.parts if part.replica == replica.index
+        )
+        if waiting and not self._spec.keyed and self._leads(replica):
+            waiting = False
+        rooms = {DEAD_LETTER: 1}  # never empty, so that the interceptor keeps counting
+        for edge in self._bounded:
+            if not edge.cancelled:
+                room = 0 if waiting else max(0, -(edge.room // -len(self._replicas)))
+                rooms[edge.port] = min(room, rooms.get(edge.port, room))
+        return rooms

@@ -1,0 +1,433 @@
+"""One node during one epoch, as the router runs it. No clock and no I/O: messages in, mail out.
+
+What makes recovery right: a task stays here, with the frames of its input, until its effect is safe. For a
+stateless node that is when its outputs are published; for a stateful one, at the next snapshot. Outputs and the
+mark that says how far they have come arrive in one message, so a new interceptor is told exactly what to skip.
+"""
+
+import collections
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from ..errors import GraphError
+from ..memory.keys import KEY_GROUPS
+from ..messages import (
+    BEGIN,
+    COMMIT,
+    DONE,
+    FINISH,
+    RUNNING,
+    SNAPSHOT,
+    STOPPED,
+    WORK,
+    Cancel,
+    Close,
+    Mark,
+    Message,
+    Published,
+    Start,
+)
+from .dispatch import Dispatcher
+from .edge import Edge, Error
+from .intake import End, Intake
+from .pace import Pace
+from .replica import Replica
+from .runs import Run
+from .tasks import NOBODY, SKIPPED, Output, Part, Task
+
+READING, FINISHING, ENDED, CANCELLED = range(4)
+"""The phases of a stage."""
+
+
+@dataclass
+class Counts:
+    """Totals over all epochs."""
+
+    items_in: int = 0
+    items_out: int = 0
+    busy_s: float = 0.0
+    restarts: int = 0
+    recycles: int = 0
+    dead_letters: int = 0
+
+
+class Surroundings(Protocol):
+    wake: Callable[[int], None]
+    checkpointed: bool
+    paused: bool
+
+    def post(self, replica: Replica, message: Message) -> None: ...
+    def letter(self, fields: dict[str, Any]) -> Error | None: ...
+
+
+class Stage:
+    def __init__(
+        self,
+        replicas: list[Replica],
+        intake: Intake,
+        pace: Pace,
+        counts: Counts,
+        start: Start,
+        router: Surroundings,
+    ) -> None:
+        self.spec = intake.spec
+        self.replicas = replicas
+        self.intake = intake
+        self.outlets = intake.outlets
+        self.pace = pace
+        self.counts = counts
+        self._start = start
+        self._router = router
+        self._dispatcher = Dispatcher(replicas, intake, pace, router.post)
+
+        self.phase = READING
+        self.error: Error | None = None
+        """A failed stage stands still, whole, so that a cut taken afterwards tries the failed item again."""
+        self.position = 0
+        self.base: list[Run] = []
+        """The last snapshot of each replica."""
+        self.kept: list[Task] = []
+        """Passed on since `base`."""
+        self.open = intake.open
+        self._shed: list[Task] = []
+        """The open tasks that were handed back, in order."""
+        self.backlog: collections.deque[Task] = collections.deque()
+        """From a checkpoint, and not yet given out."""
+        self.snapshotting = False
+        self._durable: list[Run] = []
+        self._output_bytes: dict[int, int] = {}
+
+    def seat(self, replica: Replica) -> None:
+        """Give a new interceptor, or one that enters this epoch, all that it has to do."""
+        if self.phase == CANCELLED or self.error or (self.phase == ENDED and not self.spec.commits):
+            return
+        self._dispatcher.give(Part(BEGIN, replica.index, self.base, begin=self._start))
+        for task in (*self.kept, *self.open):
+            for part in task.parts:
+                replays = self.spec.stateful and part.kind in (WORK, FINISH)
+                if part.replica == replica.index and (replays or part.outcome == RUNNING):
+                    part.given_before = True
+                    self._dispatcher.give(part)
+        if self._durable:
+            self._dispatcher.give(Part(COMMIT, replica.index, self._durable))
+
+    def receive(self, replica: Replica, part: Part, message: Published, run: Run | None) -> None:
+        if part.kind in (BEGIN, COMMIT) or part.outcome != RUNNING:
+            if message.failure is not None:
+                self.fail(message.failure)
+            return
+        done, _, total, first = part.mark
+        if part.kind != SNAPSHOT and (run is not None or message.done > done):
+            total = None if total is None else total + (0 if run is None else len(run))
+            part.mark = Mark(message.done, message.extra, total, first)
+            if part.kind == WORK and (part.columns or not (part.event or message.outcome == STOPPED)):
+                self.counts.items_in += message.done - done
+            replica.progress += 1
+            if message.skipped is not None and self.spec.stateful:
+                part.condemn(message.skipped, SKIPPED)
+        if part.kind == SNAPSHOT:
+            part.snapshot = run
+            self.pace.snapshot_taken(run.frames[0].size if run else 0, message.busy_s)
+        elif run is not None:
+            ports = None if message.ports is None else np.frombuffer(message.ports, np.uint8)
+            origins = None if part.picks is None else part.picks[message.origins]
+            part.outputs.append(
+                Output(run, ports, list((message.letters or {}).values()), origins, part.mark)
+            )
+            self._output_bytes[replica.index] = self._output_bytes.get(replica.index, 0) + run.frames[0].size
+        if message.outcome != RUNNING:
+            self._settle(replica, part, message)
+
+    def shed(self, replica: Replica, keep: int, busy_s: float) -> None:
+        """A replica is held up by a slow item. Take back all but the first `keep` inputs of its oldest order."""
+        tasks = {task.parts[0]: task for task in self.open}
+        current, *queued = replica.orders
+        self.pace.slowed(busy_s / max(1, keep))
+        if keep < current.size:
+            self._shed.append(self._divide(tasks[current], keep))
+        for place, part in enumerate(queued, 1):
+            if not part.stale:
+                replica.orders[place] = Part(part.kind, replica.index, part.columns, stale=True)
+                part.replica = NOBODY
+                self._shed.append(tasks[part])
+        self._shed.sort(key=lambda task: task.start)
+
+    def advance(self) -> None:
+        if self.phase < ENDED and self.outlets and self.outlets[0].cancelled and self._unwanted():
+            self.cancel()
+        if self.error is not None or self.phase == CANCELLED:
+            return
+        if self.open and not (self._dispatcher.wave and self._withholds(self._dispatcher.wave)):
+            self._pass_on()
+        if self.error is None and self.phase != ENDED:
+            self._dispatch()
+        for replica in self.replicas:
+            if replica.blocked is not None or replica.holds_much_freed_memory:
+                self._dispatcher.attend(replica)
+            if replica.retiring and not replica.closing:
+                self._recycle(replica)
+
+    def acknowledge(self, part: Part) -> None:
+        """Give back the credit for the part's inputs."""
+        for edge, count in part.claims:
+            edge.load -= count
+            edge.finished += count
+            edge.demand = 2 * len(self.replicas) * self.pace.size
+            if edge.is_watched or not edge.load:
+                self._router.wake(edge.writer)
+        part.claims = ()
+
+    def request_snapshot(self) -> None:
+        able = self.spec.stateful and self.phase == READING and self.error is None and not self.snapshotting
+        if able and (self.kept or self.open):
+            self._snapshot()
+
+    def commit(self, snapshot: list[Run]) -> None:
+        if self.spec.commits and snapshot and self.phase != CANCELLED and self.error is None:
+            self._durable = snapshot
+            self._dispatcher.give(Part(COMMIT, 0, snapshot))
+
+    def cancel(self) -> None:
+        self.phase = CANCELLED
+        self._drop_tasks(0)
+        self.kept, self.base = [], []
+        for replica in self.replicas:
+            if replica.orders:
+                for part in replica.orders:
+                    part.stale = True
+                self._router.post(replica, Cancel())
+                replica.blocked = None
+        self._close_inputs()
+
+    def fail(self, error: Error) -> None:
+        if self.error is None:
+            self.error = error
+            self.end_outlets(error)
+
+    def end_outlets(self, error: Error | None = None) -> None:
+        for edge in self.outlets:
+            edge.ended, edge.error = True, error
+            self._router.wake(edge.reader)
+
+    def _unwanted(self) -> bool:
+        if self.spec.takes_messages and self.spec.cycle is not None:  # it is owed its peers' STOP
+            return False
+        return all(edge.cancelled for edge in self.outlets) and not self.spec.is_end
+
+    def _close_inputs(self) -> None:
+        self.backlog.clear()
+        for edge in self.intake.edges:
+            edge.cancel()
+            self._router.wake(edge.writer)
+
+    def _drop_tasks(self, keep: int) -> None:
+        while len(self.open) > keep:
+            for part in self.open.pop().parts:
+                part.stale = True
+                part.outputs.clear()
+        self._shed.clear()
+        self.snapshotting = False
+
+    def _settle(self, replica: Replica, part: Part, message: Published) -> None:
+        """A part has come to its outcome for the first time."""
+        part.outcome, part.error = message.outcome, message.failure
+        self.counts.busy_s += message.busy_s
+        output_bytes = self._output_bytes.pop(replica.index, 0)
+        if part.kind != WORK:
+            return
+        if message.outcome == DONE and part.size:
+            self.pace.worked(part, message.busy_s, output_bytes)
+        for column in part.columns:
+            column.leases = ()
+        self.acknowledge(part)
+        options = self.spec.options
+        replica.items_done += part.size
+        replica.private_bytes = message.private_bytes
+        replica.first_bytes = replica.first_bytes or message.private_bytes
+        if options.max_memory and message.private_bytes > options.max_memory:
+            self._retire(replica)
+
+    def _retire(self, replica: Replica) -> None:
+        if self.phase == READING and not self.backlog and replica.region is not None:
+            replica.retiring = True
+
+    def _pass_on(self) -> None:
+        while self.open and self.error is None:
+            task = self.open[0]
+            ending = self._drain(task)
+            if ending is None:
+                break
+            if ending.error is not None:
+                self.fail(ending.error)
+                return
+            if ending.outcome == STOPPED and self.phase == READING:
+                self._drop_tasks(1)
+                self._close_inputs()
+                self.position, self.intake.closed = task.start + task.size, True
+            self._complete(self.open.popleft())
+        if not (self.spec.options.ordered or self.spec.stateful or self.spec.keyed):
+            for task in list(self.open)[1:]:
+                if self.error is not None:
+                    return
+                ending = self._drain(task)
+                if ending is not None and ending.error is not None:
+                    self.fail(ending.error)
+                elif ending is not None and ending.outcome == DONE:
+                    self.open.remove(task)
+                    self._complete(task)
+
+    def _drain(self, task: Task) -> Part | None:
+        if task.kind != SNAPSHOT:
+            for output in task.drain():
+                self._emit(output)
+                if self.error is not None:
+                    return None
+        return task.ending()
+
+    def _emit(self, output: Output) -> None:
+        run, ports, letters, _, _ = output
+        self.counts.items_out += len(run) - len(letters)
+        for edge in self.outlets:
+            picked = run[
+                slice(0 if edge.port else None) if ports is None else np.flatnonzero(ports == edge.port)
+            ]
+            if len(picked) and edge.ended:
+                self.fail(GraphError(f"an item was sent on {edge.label} after its cycle had ended"))
+            elif len(picked):
+                edge.put(picked)
+                self._router.wake(edge.reader)
+        for letter in letters:
+            self.counts.dead_letters += 1
+            if (error := self._router.letter(letter)) is not None:
+                self.fail(error)
+
+    def _complete(self, task: Task) -> None:
+        self._dispatcher.open_bytes -= task.input_bytes
+        if task.kind == SNAPSHOT:
+            self.base = [part.snapshot for part in task.parts if part.snapshot is not None]
+            self.kept = []
+            self.snapshotting = False
+            if not self._router.checkpointed and self.phase == READING:
+                self.commit(self.base)
+        elif self.spec.stateful:
+            self.kept.append(task)
+
+    def _dispatch(self) -> None:
+        if self._shed:
+            self._dispatch_shed()
+            if self._shed:
+                return
+        while self.backlog:
+            if (replica := self._dispatcher.free_replica()) is None:
+                return
+            self._assign(self.backlog.popleft(), replica, [])
+        if self.phase == READING:
+            self._dispatch_work()
+        if self.phase == FINISHING and not self.open:
+            if self.spec.commits and self.kept:
+                self._snapshot()
+                return
+            self.phase, self.kept = ENDED, []
+            self.base = self.base if self.spec.commits else []
+            self.end_outlets()
+
+    def _dispatch_work(self) -> None:
+        spec, intake = self.spec, self.intake
+        while True:
+            if (end := self._input_end()) is not None:
+                self._end_input(end.error)
+                return
+            if spec.stateful and not self.snapshotting and self.pace.wants_snapshot:
+                self._snapshot()
+            if (
+                self._router.paused
+                or not self._dispatcher.wants_more()
+                or (replica := self._dispatcher.free_replica()) is None
+            ):
+                return
+            most = self._dispatcher.task_size(replica, self.position)
+            if most <= 0 or (taken := intake.take(most)) is None:
+                return
+            task = Task(WORK, self.position, taken.size, taken.columns, event=taken.event)
+            if spec.keyed:
+                assert intake.edges[0].key_slot is not None
+                task.groups = taken.columns[0].groups(intake.edges[0].key_slot)
+            self.position += taken.size
+            self._assign(task, replica, taken.claims)
+            for edge, _ in taken.claims:
+                if edge.hungry:
+                    self._router.wake(edge.writer)
+
+    def _input_end(self) -> End | None:
+        return End() if self.intake.closed or self.position == self.spec.limit else self.intake.end()
+
+    def _withholds(self, wave: int) -> bool:
+        is_whole = self.position % wave == 0 or self._input_end() is not None
+        return not is_whole or any(task.ending() is None for task in self.open)
+
+    def _end_input(self, error: Error | None) -> None:
+        if error is None and not self.intake.closed:
+            self.intake.closed = True
+            self._close_inputs()
+        if self.open:
+            return
+        if error is not None:
+            self.fail(error)
+            return
+        if self.spec.finishes or self.spec.commits:
+            if (replica := self._dispatcher.free_replica()) is None:
+                return
+            groups = np.arange(KEY_GROUPS, dtype=np.uint8) if self.spec.keyed and self.spec.stateful else None
+            self._assign(Task(FINISH, 0, 1 if groups is None else KEY_GROUPS, groups=groups), replica, [])
+        self.phase = FINISHING
+
+    def _dispatch_shed(self) -> None:
+        """Give out what was handed back, oldest first, in pieces of the size that is right now."""
+        while self._shed and (replica := self._dispatcher.idle_replica()) is not None:
+            task = self._shed[0]
+            size = self.pace.limit(1, task.size, len(self.replicas))
+            if size < task.size and not task.parts[0].given_before:
+                self._shed[0] = self._divide(task, size)
+            else:
+                del self._shed[0]
+            task.parts[0].replica = replica.index
+            self._give(task)
+
+    def _divide(self, task: Task, size: int) -> Task:
+        rest = task.divide(size)
+        self.open.insert(self.open.index(task) + 1, rest)
+        return rest
+
+    def _assign(self, task: Task, replica: Replica, claims: list[tuple[Edge, int]]) -> None:
+        task.share_out(replica.index, len(self.replicas), claims)
+        self.open.append(task)
+        self._dispatcher.open_bytes += task.input_bytes
+        self._give(task)
+
+    def _give(self, task: Task) -> None:
+        most_items = self.spec.options.max_items
+        for part in task.parts:
+            self._dispatcher.give(part)
+            if most_items and task.kind == WORK:
+                replica = self.replicas[part.replica]
+                replica.items_given += part.size
+                if replica.items_given >= most_items:
+                    self._retire(replica)
+
+    def _snapshot(self) -> None:
+        self.snapshotting = True
+        self.pace.forget_work()
+        self.open.append(
+            Task(SNAPSHOT, parts=[Part(SNAPSHOT, replica.index, []) for replica in self.replicas])
+        )
+        self._give(self.open[-1])
+
+    def _recycle(self, replica: Replica) -> None:
+        if self.phase == READING and self.spec.stateful and (self.kept or self.open):
+            self.request_snapshot()
+        elif not replica.orders and not (self.spec.stateful and self.phase == FINISHING):
+            replica.closing = True
+            self._router.post(replica, Close())

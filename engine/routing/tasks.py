@@ -1,0 +1,226 @@
+"""Work that the router has given out, and the putting of its outputs back in order.
+
+A task is a stretch of a node's input. It is one part for one replica or, at a keyed node, one part for each
+replica that owns some of its keys.
+"""
+
+import collections
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headrace.storage import HeadraceError
+
+from ..messages import DEAD_LETTER, DONE, RUNNING, Mark, Order, Start
+from .edge import Edge, Error
+from .runs import Indices, Run
+
+NOBODY = -1
+_UNBEGUN = Mark()
+SKIPPED = HeadraceError("this item was skipped before")
+"""A stateful node must not process in a replay what it had skipped, even if it could now."""
+
+
+class Output(NamedTuple):
+    run: Run
+    ports: Indices | None
+    """The port of each item, unless all go to the first."""
+    letters: list[dict[str, Any]]
+    """One for each item whose port is DEAD_LETTER."""
+    origins: Indices | None = None
+    """For each item, the index of its input in the task."""
+    mark: Mark = _UNBEGUN
+    """The part's mark after these items."""
+
+
+@dataclass(slots=True, eq=False)
+class Part:
+    """One order to one replica, and what has come of it."""
+
+    kind: int
+    replica: int
+    columns: list[Run]
+    start: int = 0
+    size: int = 0
+    picks: Indices | None = None
+    """Which of the task's inputs are this part's, unless all are."""
+    groups: bytes | None = None
+    claims: Sequence[tuple[Edge, int]] = ()
+    begin: Start | None = None
+    event: tuple[int, int] | None = None
+
+    mark: Mark = _UNBEGUN
+    given_before: bool = False
+    condemned: dict[int, Exception] | None = None
+    outcome: int = RUNNING
+    error: Error | None = None
+    outputs: collections.deque[Output] = field(default_factory=collections.deque)
+    snapshot: Run | None = None
+    stale: bool = False
+    """Nobody wants its outputs any more."""
+
+    def order(self, careful: bool, sheds: int) -> Order:
+        return Order(
+            self.kind,
+            tuple([column.selection() for column in self.columns]),
+            (self.start, self.start + self.size) if self.picks is None else self.start + self.picks,
+            self.groups,
+            self.mark if self.given_before else None,
+            self.condemned,
+            self.begin,
+            self.event,
+            careful and self.given_before,
+            sheds,
+        )
+
+    def condemn(self, position: int, error: Exception) -> None:
+        self.condemned = {position: error, **(self.condemned or {})}
+        self.mark = self.mark._replace(total=None)
+
+    def covers(self, position: int) -> bool:
+        if self.picks is None:
+            return self.start <= position < self.start + self.size
+        return position - self.start in self.picks
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    kind: int
+    start: int = 0
+    size: int = 0
+    columns: list[Run] = field(default_factory=list)
+    groups: Indices | None = None
+    mark: Mark = _UNBEGUN
+    """How far its outputs have been passed on."""
+    event: tuple[int, int] | None = None
+    parts: list[Part] = field(default_factory=list)
+    input_bytes: int = 0
+    skipped_before: Sequence[int] = ()
+    """From a checkpoint: positions that became dead letters."""
+
+    def skipped(self) -> list[int]:
+        condemned = [position for part in self.parts for position in part.condemned or ()]
+        return [at for at in {*self.skipped_before, *condemned} if at < self.start + self.mark.done]
+
+    def share_out(self, replica: int, workers: int, claims: Sequence[tuple[Edge, int]]) -> None:
+        """Make the part for `replica` or, if keys decide, one for each replica that owns some of them."""
+        for column in self.columns:
+            self.input_bytes += int(column.item_bytes * self.size)
+        if self.groups is None:
+            part = Part(
+                self.kind, replica, self.columns, self.start, self.size, claims=claims, mark=self.mark
+            )
+            part.event, part.given_before = self.event, self.mark != _UNBEGUN
+            self.parts = [part]
+        else:
+            self._split(workers)
+            self.columns = [column.unleased() for column in self.columns]
+            for part in self.parts:
+                part.claims = [(edge, part.size) for edge, _ in claims]
+        for position in self.skipped_before:
+            for part in self.parts:
+                part.condemn(position, SKIPPED)
+
+    def divide(self, size: int) -> "Task":
+        """Keep the first `size` inputs, and return the others as a task that nobody has yet."""
+        [part] = self.parts
+        rest = Task(
+            self.kind, self.start + size, self.size - size, [column[size:] for column in self.columns]
+        )
+        rest.event = self.event
+        rest.share_out(NOBODY, 1, part.claims)
+        rest.input_bytes = self.input_bytes * rest.size // self.size
+        self.input_bytes -= rest.input_bytes
+        self.columns = part.columns = [column[:size] for column in self.columns]
+        self.size = part.size = size
+        part.claims = ()
+        return rest
+
+    def _split(self, workers: int) -> None:
+        assert self.groups is not None
+        owners = self.groups % workers
+        done, extra, _, _ = self.mark
+        for replica in np.unique(owners).tolist():
+            picks = np.flatnonzero(owners == replica)
+            columns = [column[picks] for column in self.columns]
+            part = Part(
+                self.kind, replica, columns, self.start, len(picks), picks, self.groups[picks].tobytes()
+            )
+            if done or extra:
+                in_hand = done < self.size and owners[done] == replica
+                part.mark = Mark(int(np.searchsorted(picks, done)), extra if in_hand else 0, None)
+                part.given_before = True
+            self.parts.append(part)
+
+    def drain(self) -> Iterator[Output]:
+        """The outputs that can be passed on now."""
+        if len(self.parts) == 1 and self.groups is None:
+            part = self.parts[0]
+            while part.outputs:
+                self.mark = part.outputs[0].mark
+                yield part.outputs.popleft()
+            self.mark = part.mark
+        elif self.groups is not None:
+            yield from self._merge()
+
+    def ending(self) -> Part | None:
+        """Once nothing more of the task will be passed on: the part whose outcome counts."""
+        if self.groups is not None:
+            part = min(self.parts, key=self._frontier)
+            if part.outcome > DONE:
+                return part
+        if any(part.outcome == RUNNING for part in self.parts):
+            return None
+        return self.parts[0] if len(self.parts) == 1 else max(self.parts, key=lambda part: part.outcome)
+
+    def _frontier(self, part: Part) -> int:
+        """The index in the task of the part's first unfinished input."""
+        assert part.picks is not None
+        if part.mark.done < part.size:
+            return int(part.picks[part.mark.done])
+        return self.size
+
+    def _merge(self) -> Iterator[Output]:
+        """Interleave the parts' outputs by their inputs, as far as the slowest part has come."""
+        slowest = min(self.parts, key=self._frontier)
+        frontier = self._frontier(slowest)
+        self.mark = Mark(frontier, slowest.mark.extra, None)
+        ready: list[Output] = []
+        for part in self.parts:
+            while part.outputs:
+                origins = part.outputs[0].origins
+                assert origins is not None
+                count = int(np.searchsorted(origins, frontier, "right"))
+                if count < len(origins):
+                    if count:
+                        head, part.outputs[0] = _cut(part.outputs[0], count)
+                        ready.append(head)
+                    break
+                ready.append(part.outputs.popleft())
+        if len(ready) == 1:
+            yield ready[0]
+        elif ready:
+            yield _interleave(ready)
+
+
+def _cut(output: Output, count: int) -> tuple[Output, Output]:
+    run, ports, letters, origins, _ = output
+    assert origins is not None
+    early = 0 if ports is None or not letters else int(np.count_nonzero(ports[:count] == DEAD_LETTER))
+    return (
+        Output(run[:count], None if ports is None else ports[:count], letters[:early], origins[:count]),
+        Output(run[count:], None if ports is None else ports[count:], letters[early:], origins[count:]),
+    )
+
+
+def _interleave(outputs: list[Output]) -> Output:
+    order = np.argsort(np.concatenate([output.origins for output in outputs]), kind="stable")
+    turns = np.repeat(np.arange(len(outputs)), [len(output.run) for output in outputs])[order]
+    ports = None
+    if any(output.ports is not None for output in outputs):
+        each = [np.zeros(len(o.run), np.uint8) if o.ports is None else o.ports for o in outputs]
+        ports = np.concatenate(each)[order]
+    letters = sorted((letter for output in outputs for letter in output.letters), key=lambda x: x["position"])
+    return Output(Run.interleave([output.run for output in outputs], turns), ports, letters)

@@ -1,0 +1,1 @@
+"""Running one replica of a node. Start at `interceptor`."""

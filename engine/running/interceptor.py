@@ -1,0 +1,212 @@
+"""One replica of a node: it takes the router's messages, and carries out its orders one after another.
+
+It never waits for the router. `step` does what can be done and returns, so the same class serves a process, a
+thread of the caller, `inline=True` and the simulation.
+"""
+
+import collections
+import functools
+import time
+from collections.abc import Callable, Generator
+from typing import Any
+
+from ..failure import Failure
+from ..memory.arena import CLOSING, IDLE, NO_ITEM, POSITION, Arena, Heap
+from ..memory.codec import Decoder, Encoder, Holding
+from ..messages import (
+    BEGIN,
+    COMMIT,
+    DONE,
+    FAILED,
+    FINISH,
+    SNAPSHOT,
+    STOPPED,
+    WORK,
+    Broken,
+    Cancel,
+    Close,
+    Credit,
+    Message,
+    Order,
+    Published,
+    Seat,
+)
+from ..node import Context, current_context, current_position
+from ..pickling import Classes
+from ..plan import Plan, Step
+from .concurrency import PAUSE
+from .instances import Instances
+from .outbox import Outbox
+from .runner import Runner
+
+_FINISHED = object()
+
+
+class Interceptor:
+    def __init__(
+        self,
+        plan: Plan,
+        seat: Seat,
+        step: Step,
+        arena: Arena,
+        classes: Classes,
+        send: Callable[[Message], None],
+        owns_generators: bool = True,
+        passes: tuple[type[BaseException], ...] = (),
+    ) -> None:
+        """Exceptions in `passes` are not the node's failure; they leave `step` as they are."""
+        spec = plan.specs[seat.stage]
+        self._classes = classes
+        self._send = send
+        self._passes: tuple[type[BaseException], ...] = (GeneratorExit, *passes)
+        self._gauge = gauge = arena.gauge(seat.gauge)
+        self._ctx = ctx = Context(
+            spec.name, seat.replica, spec.options.replicas, plan.job, seat.epoch, seat.seed
+        )
+        ctx.locate = current_position.get if spec.concurrent else lambda: gauge[POSITION]
+        ctx.inputs, ctx.ports = tuple(plan.specs[inlet.stage].name for inlet in spec.inlets), spec.ports
+        if (racing := plan.timing_source(seat.stage)) is not None:
+            ctx.unrepeatable = f"their order depends on timing at node {racing!r}; take the id before that"
+        self.owns_generators = owns_generators and step.node.draws_random
+        self._decoder = Decoder(arena, classes)
+        self._encoder = Encoder(Heap(arena, seat.region), classes, plan.window_bytes)
+        self._instances = Instances(step.node, ctx, classes, self.owns_generators)
+        self.outbox = Outbox(spec, step, self._encoder, gauge, plan.window_bytes, send)
+        self._runner = Runner(
+            spec, ctx, self._instances, self._decoder, self.outbox, gauge, classes, send, self._passes
+        )
+        self._calls = self._runner.calls
+        self.shed = self._runner.shed
+
+        self._orders: collections.deque[Order] = collections.deque()
+        self._unexpected: collections.deque[Order] = collections.deque()
+        """The last of `_orders`, whose concurrent calls have not been started."""
+        self._running: Generator[Any, None, None] | None = None
+        self._blocked = False
+        self._halted = DONE
+        """After an input has stopped or failed the node: the outcome for the work that is still queued."""
+        self.closing = self.is_pausing = False
+
+    def open(self) -> bool:
+        action = self._instances.open
+        opened = self._guarded(
+            NO_ITEM,
+            "in open()",
+            functools.partial(self._calls.open, action)
+            if self._calls and self._instances.template.is_async
+            else action,
+        )
+        self._gauge[POSITION] = IDLE
+        return opened
+
+    def close(self) -> None:
+        self._cancel()
+        self._guarded(CLOSING, "in close()", self._instances.close)
+        if self._calls is not None:
+            self._calls.close()
+
+    def deliver(self, message: Message) -> None:
+        if type(message) is Order:
+            self._orders.append(message)
+            if self._calls is not None:
+                self._unexpected.append(message)
+        elif type(message) is Credit:
+            self.outbox.take_credit(message)
+            self._blocked = False
+        elif type(message) is Cancel:
+            self._cancel()
+        elif type(message) is Close:
+            self.closing = True
+
+    @property
+    def can_step(self) -> bool:
+        return not self._blocked and bool(self._orders)
+
+    def step(self) -> None:
+        """Work on the oldest order until it is finished, needs credit, or pauses for a concurrent call."""
+        if self._running is None:
+            self._gauge[POSITION] = NO_ITEM
+            self._running = self._carry_out(self._orders[0])
+        self._encoder.activate()
+        entered = current_context.set(self._ctx)
+        try:
+            if self._unexpected:
+                self._start_calls()
+            state = next(self._running, _FINISHED)
+        finally:
+            current_context.reset(entered)
+            self._encoder.deactivate()
+        self._blocked, self.is_pausing = state is None, state is PAUSE
+        if state is _FINISHED:
+            self._gauge[POSITION] = IDLE
+            self._running = None
+            if self._orders.popleft() is (self._unexpected and self._unexpected[0]):
+                self._unexpected.popleft()
+
+    def _start_calls(self) -> None:
+        while self._unexpected and self._halted == DONE:
+            order = self._unexpected[0]
+            if order.kind != WORK or order.careful:  # what follows must wait until this is done
+                return
+            self._runner.expect(self._unexpected.popleft())
+
+    def _cancel(self) -> None:
+        if self._running is not None:
+            self._running.close()
+            self.outbox.abandon()
+        if self._calls is not None:
+            self._calls.cancel()
+        self._running, self._blocked = None, False
+        self._unexpected.clear()
+        while self._orders:
+            self._orders.popleft()
+            self._send(Published(STOPPED))
+
+    def _guarded(self, activity: int, where: str, action: Callable[[], None]) -> bool:
+        self._gauge[POSITION] = activity
+        try:
+            action()
+        except self._passes:
+            raise
+        except BaseException as error:
+            self._send(Broken(Failure.capture(error, self._ctx.name, where, self._classes)))
+            return False
+        return True
+
+    def _carry_out(self, order: Order) -> Generator[Any, None, None]:
+        void = self._halted != DONE or order.sheds < self._runner.sheds
+        if (order.kind == WORK and void) or (order.kind == FINISH and self._halted == FAILED):
+            self._send(Published(STOPPED))
+        elif order.kind in (WORK, FINISH):
+            self._halted = max(self._halted, (yield from self._runner.run(order)))
+            if self._halted != DONE and self._calls is not None:
+                self._calls.cancel()
+        else:
+            began = time.perf_counter()
+            try:
+                frame = self._administer(order)
+            except self._passes:
+                raise
+            except BaseException as error:
+                method = {BEGIN: "restore", SNAPSHOT: "snapshot", COMMIT: "commit"}[order.kind]
+                failure = Failure.capture(error, self._ctx.name, f"in {method}()", self._classes)
+                self._halted = FAILED
+                self._send(Published(FAILED, failure=failure))
+            else:
+                self._send(Published(DONE, frame=frame, busy_s=time.perf_counter() - began))
+
+    def _administer(self, order: Order) -> tuple[int, int, int, int] | None:
+        snapshots = (blob for column in order.columns for blob in self._decoder.read([column]))
+        if order.start is not None:
+            self._ctx.job.id, self._ctx.epoch, self._ctx.seed, self.outbox.wanted_ports = order.start
+            self._halted = DONE
+            self._instances.begin(snapshots)
+        elif order.kind == COMMIT:
+            self._instances.commit(snapshots)
+        elif self._halted != FAILED:
+            blob = self._instances.snapshot()
+            with self._encoder.lock:
+                record, size = self._encoder.seal(blob, holdings := list[Holding]())
+                offset, length = self._encoder.write([record], [0], holdings, size)
+            return offset, length, size, 1
+        return None

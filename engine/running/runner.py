@@ -1,0 +1,295 @@
+"""Running the inputs of one order through a node, with `retries` and `on_error`."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any
+
+from ..errors import GraphError, ReplayError
+from ..failure import Failure, brief
+from ..memory.arena import BEATS, NO_ITEM, POSITION, Gauge
+from ..memory.codec import Decoder
+from ..memory.keys import NO_GROUP, group_of
+from ..messages import DONE, FAILED, FINISH, STOPPED, WORK, Message, Order, Published, Shed
+from ..node import Context, EndOfStream, Event, MessageType, Node, Reject, defines, is_plain_transform
+from ..pickling import Classes
+from ..plan import Spec
+from .concurrency import PAUSE, PAUSE_S, Calls, Pacer
+from .instances import Instances, seed_generators
+from .outbox import Outbox
+
+Ending = tuple[int, Failure | None]
+
+
+class _Rejected(Exception):
+    """Carries a `Reject` out of the loop when the node does not skip."""
+
+    def __init__(self, reject: Reject) -> None:
+        self.reject = reject
+
+
+class Runner:
+    def __init__(
+        self,
+        spec: Spec,
+        ctx: Context,
+        instances: Instances,
+        decoder: Decoder,
+        outbox: Outbox,
+        gauge: Gauge,
+        classes: Classes,
+        send: Callable[[Message], None],
+        passes: tuple[type[BaseException], ...],
+    ) -> None:
+        self._spec, self._ctx, self._instances = spec, ctx, instances
+        self._decoder, self._outbox, self._gauge = decoder, outbox, gauge
+        self._classes, self._send, self._passes = classes, send, passes
+        self._node = node = instances.template
+        self._options = options = dataclasses.replace(spec.options, retry_on=node.node_options.retry_on)
+        self._single = is_plain_transform(node)
+        self._has_hook = defines(node, "process_frame")
+        self._uses_hook = self._has_hook and not (spec.keyed or options.handles_errors or options.rate)
+        # A stateless generator that is cut short is run again from where it was seeded.
+        self._seeds_orders = instances.owns_generators and node.stateless and not self._single
+        self._pacer = Pacer(options, ctx.replica)
+        self.calls = Calls(options, instances, self._pacer, gauge) if spec.concurrent else None
+
+        self.sheds = self._size = 0
+        self._may_shed = False
+        self._unbegun: Iterator[int] | None = None
+
+    def expect(self, order: Order) -> None:
+        """Concurrent calls start as soon as their order arrives, so that none waits for the order before."""
+        if self.calls is not None:
+            first = order.replay.done if order.replay else 0
+            self.calls.expect(order, _positions(order)[first:], self._inputs(order, first, own=True))
+
+    def shed(self) -> None:
+        """Hand back all work after the item in hand, for other workers. The second thread calls this."""
+        with self._outbox.lock:
+            if self._may_shed and self._outbox.active and self._unbegun is not None:
+                self._may_shed = False
+                self._size -= len(
+                    list(self._unbegun)
+                )  # one step, which the node's thread cannot come between
+                self.sheds += 1
+                self._send(Shed(self._size, self._outbox.busy_s))
+
+    def run(self, order: Order) -> Generator[Any, None, int]:
+        """Carry out a WORK or FINISH order, answer it, and return its outcome."""
+        positions, replay, outbox = _positions(order), order.replay, self._outbox
+        single, first = self._single and order.kind == WORK, 0
+        if replay is not None and self._node.stateless:
+            first, replay = (replay.done, None) if single else (replay.first, replay._replace(total=None))
+        with outbox.lock:
+            self._size, self._unbegun = len(positions), None
+            self._may_shed = self._spec.shares_work and order.kind == WORK and order.replay is None
+        if order.event is not None:
+            self._ctx.event = self._event(*order.event)
+        if self._seeds_orders and first < len(positions):
+            seed_generators(self._ctx, order.kind, positions[first])
+        outbox.start(replay, first, single, self._has_hook and order.kind == WORK)
+        try:
+            outcome, failure = yield from self._attempt(order, positions)
+            if failure is None:
+                outbox.check_caught_up()
+            outbox.finish(outcome, failure)
+        except self._passes:
+            raise
+        except BaseException as error:  # the replay went wrong, or the waiting outputs cannot be encoded
+            outbox.abandon()
+            outcome = FAILED
+            self._send(Published(FAILED, failure=self._failure(error, _span(order, positions))))
+        return outcome
+
+    def _attempt(self, order: Order, positions: Sequence[int]) -> Generator[Any, None, Ending]:
+        outbox, options = self._outbox, self._options
+        whole = self._uses_hook and order.kind == WORK and order.replay is None
+        failed_at = tries = -1
+        while True:
+            try:
+                if whole:
+                    items = list(self._inputs(order, 0)) if order.columns else positions
+                    yield from outbox.take(self._instances[0].process_frame(items) or (), self._emit)
+                    outbox.end_inputs(len(items))
+                else:
+                    yield from outbox.take(self._outputs(order, positions), self._emit)
+                return DONE, None
+            except self._passes:
+                raise
+            except ReplayError:
+                raise
+            except EndOfStream:
+                if self._spec.keyed:
+                    raise GraphError("a node with a key cannot end its input with EndOfStream") from None
+                with outbox.lock:
+                    self._may_shed = False
+                    outbox.end_inputs(self._size - outbox.done)
+                return STOPPED if order.kind == WORK else DONE, None
+            except _Rejected as rejected:
+                return FAILED, self._failure(rejected.reject.error, f"on {brief(rejected.reject.item)}")
+            except BaseException as error:
+                with outbox.lock:
+                    self._may_shed = False
+                if whole and self._node.stateless:  # go over it again to find the item
+                    whole = False
+                    outbox.rewind()
+                    continue
+                if whole or order.kind == FINISH:
+                    return FAILED, self._failure(error, _span(order, positions))
+                index = outbox.done
+                position, condemned = positions[index], positions[index] in (order.condemned or ())
+                tries, failed_at = tries + 1 if failed_at == index else 0, index
+                delay_s = None if condemned or self.calls else options.retry_delay_s(error, tries)
+                if delay_s is not None:
+                    outbox.rewind()
+                    yield from self._back_off(delay_s)
+                    continue
+                try:
+                    item = next(iter(self._inputs(order, index, own=True)))
+                except Exception:
+                    return FAILED, self._failure(error, f"while decoding item {position}")
+                # State that was built with this item cannot be built again without it.
+                was_processed = self._spec.stateful and order.replay is not None and index < order.replay.done
+                if options.on_error != "skip" or (was_processed and not condemned):
+                    return FAILED, self._failure(error, f"on item {position}: {brief(item)}")
+                outbox.reject(self._letter(error, item, position), ends_input=True)
+
+    def _inputs(self, order: Order, first: int, own: bool = False) -> Iterable[Any]:
+        if not order.columns:
+            return _positions(order)[first:]
+        return self._decoder.read(order.columns, self._spec.options.borrow and not own, first)
+
+    def _outputs(self, order: Order, positions: Sequence[int]) -> Iterator[Any]:
+        """Run the order's remaining inputs, marking in the outbox where each one ends."""
+        outbox, gauge, first = self._outbox, self._gauge, self._outbox.done
+        ends, outputs = outbox.ends, outbox.items
+        with outbox.lock:
+            self._unbegun = unbegun = iter(positions[first : self._size])
+        if self.calls is not None and order.kind == WORK:
+            for index, position in enumerate(unbegun, first):
+                yield from self.calls.result(
+                    order, position, functools.partial(self._inputs, order, index, True)
+                )
+                ends.append(len(outputs))
+            return
+        inputs, call = self._inputs(order, first), self._callable(order)
+        if not isinstance(inputs, list | range):  # decoded one by one, and an item may crash in that
+            inputs = _announced(iter(inputs), positions[first:], gauge)
+        if self._single and order.kind == WORK:
+            for gauge[0], item in zip(unbegun, inputs, strict=False):
+                yield call(item)
+                ends.append(len(outputs))
+        else:
+            for gauge[0], item in zip(unbegun, inputs, strict=False):
+                yield from () if (result := call(item)) is None else result
+                ends.append(len(outputs))
+
+    def _callable(self, order: Order) -> Callable[[Any], Any]:
+        """What to call for each of the order's remaining inputs."""
+        instances, gauge, condemned = self._instances, self._gauge, order.condemned or {}
+        method = "apply" if self._single else "process"
+        if order.kind == FINISH:
+
+            def finish(group: int) -> Any:
+                gauge[POSITION] = NO_ITEM
+                return instances[group].finish() if group in instances else ()
+
+            return finish
+
+        call: Callable[[Any], Any]
+        if order.groups is None:
+            call = getattr(instances[0], method)
+        else:
+            methods = _Methods(instances, method, self._node)
+            next_method = map(methods.__getitem__, order.groups[self._outbox.done :]).__next__
+            call = lambda item: next_method()(item)  # noqa: E731
+
+        def guarded(item: Any) -> Any:
+            if gauge[POSITION] in condemned:
+                raise condemned[gauge[POSITION]]
+            self._wait(self._pacer.reserve())
+            return call(item)
+
+        return guarded if condemned or self._spec.options.rate else call
+
+    def _back_off(self, delay_s: float) -> Iterator[Any]:
+        until = time.monotonic() + delay_s
+        while (left_s := until - time.monotonic()) > 0:
+            self._wait(min(left_s, 5 * PAUSE_S))
+            yield PAUSE
+        self._gauge[BEATS] += 1
+
+    def _wait(self, delay_s: float) -> None:
+        """This does not count against `timeout`."""
+        position, self._gauge[POSITION] = self._gauge[POSITION], NO_ITEM
+        time.sleep(delay_s)
+        self._gauge[BEATS] += 1
+        self._gauge[POSITION] = position
+
+    def _emit(self, output: Any) -> Iterable[Any]:
+        if output is PAUSE:
+            return (PAUSE,)
+        if type(output) is not Reject:
+            return self._outbox.emit(output)
+        if self._spec.options.on_error != "skip":
+            raise _Rejected(output)
+        self._outbox.reject(self._letter(output.error, output.item, self._gauge[POSITION]), ends_input=False)
+        return ()
+
+    def _event(self, kind: int, number: int) -> Event:
+        if number < 0:
+            return Event(MessageType(kind))
+        if kind == MessageType.DATA_IS_USELESS:
+            return Event(MessageType(kind), self._spec.ports[number])
+        return Event(MessageType(kind), self._ctx.inputs[number], self._spec.inlets[number].returns)
+
+    def _letter(self, error: BaseException, item: Any, position: int) -> dict[str, Any]:
+        failure = self._failure(error, "")
+        return {
+            "node": self._spec.name,
+            "epoch": self._ctx.epoch,
+            "position": position,
+            "error": failure.summary,
+            "traceback": failure.traceback,
+            "pickled": self._classes.dumps(item),
+        }
+
+    def _failure(self, error: BaseException, where: str) -> Failure:
+        return Failure.capture(error, self._spec.name, where, self._classes)
+
+
+def _positions(order: Order) -> Sequence[int]:
+    return range(*order.positions) if isinstance(order.positions, tuple) else order.positions.tolist()
+
+
+def _announced(inputs: Iterator[Any], positions: Sequence[int], gauge: Gauge) -> Iterator[Any]:
+    for gauge[0] in positions:
+        yield next(inputs)
+
+
+def _span(order: Order, positions: Sequence[int]) -> str:
+    if order.kind == FINISH:
+        return "in finish()"
+    return f"on item {positions[0]}" + (f" to {positions[-1]}" if len(positions) > 1 else "")
+
+
+class _Methods(dict[int, Callable[[Any], Any]]):
+    """For each key group, the method of its instance."""
+
+    def __init__(self, instances: Instances, method: str, node: Node[Any, Any]) -> None:
+        self._instances = instances
+        self._method = method
+        self._key = node.node_options.key
+
+    def __missing__(self, group: int) -> Callable[[Any], Any]:
+        if group == NO_GROUP:
+            return self._without_group
+        self[group] = getattr(self._instances[group if self._instances.grouped else 0], self._method)
+        return self[group]
+
+    def _without_group(self, item: Any) -> None:
+        assert self._key is not None
+        group_of(self._key(item))
+        raise GraphError("the key function failed on this item once, and then succeeded")
