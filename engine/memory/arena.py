@@ -25,7 +25,7 @@ Gauge = memoryview
 POSITION = 0
 """In a gauge: the position of the item in hand, or one of the values below."""
 BEATS = 1
-"""In a gauge: raised whenever the clock for `timeout` starts again on the same item."""
+"""In a gauge: raised whenever the clock for `timeout` starts again, other than by a new position."""
 IDLE = -1
 NO_ITEM = -2
 CLOSING = -3

@@ -5,10 +5,14 @@ themselves. Any other value is encoded the moment it is emitted, and stands ther
 `sealed`. Large buffers lie in blocks of their own, which the record names; they are copied once on the way in,
 and once on the way out unless the reader borrows them.
 
+If there are such blocks, a table of them follows the pickle, so that `spans` can tell where a frame's items lie
+without loading them: a row (item, offset, size) for each block, and the number of rows, all as 64-bit integers.
+
 Saved state holds frames without sealed records, made by `plain_frame`.
 """
 
 import pickle
+import struct
 import sys
 import threading
 import weakref
@@ -65,6 +69,29 @@ def _copy_into(memory: memoryview, array: npt.NDArray[Any]) -> None:
 
 def plain_frame(classes: Classes, items: list[Any]) -> bytes:
     return classes.dumps((items, ()))
+
+
+def spans(arena: Arena, selection: Selection) -> Iterator[tuple[int, int, int]]:
+    """The region, offset and size of all memory that a reader of these items will look at."""
+    frames, which, index = selection
+    for number, (_, region, offset, length) in enumerate(frames):
+        picked = np.arange(*index) if isinstance(index, tuple) else index
+        picked = picked if which is None else picked[which == number]
+        if len(picked):
+            yield region, offset, length
+            frame = arena.view(region, offset, length)
+            if frame[-1:] != pickle.STOP:
+                rows = int.from_bytes(frame[-8:], "little")
+                table = np.frombuffer(frame[-8 - 24 * rows : -8], "<i8").reshape(rows, 3)
+                yield from ((region, *block) for block in table[np.isin(table[:, 0], picked), 1:].tolist())
+
+
+def _blocks(record: tuple[Any, ...] | None) -> Sequence[Block]:
+    if record is None:  # it stands for a dead letter
+        return ()
+    if record[0] == _PICKLE:
+        return [*record[2]] if type(record[1]) is bytes else [record[1], *record[2]]
+    return () if type(record[1]) is bytes else (record[1:3],)
 
 
 class _BlockPickler(Pickler):
@@ -162,6 +189,9 @@ class Encoder:
     ) -> tuple[int, int]:
         """Store a frame, which keeps `holdings` until it is freed. Return its offset and length."""
         data = self._classes.dumps((items, sealed))
+        if holdings:
+            table = [number for i in sealed for block in _blocks(items[i]) for number in (i, *block)]
+            data += struct.pack(f"<{len(table) + 1}q", *table, len(table) // 3)
         block = self.heap.store(data)
         oversize = len(data) + held_bytes > self._oversize_bytes
         self._oversize_streak = self._oversize_streak + 1 if oversize else 0

@@ -115,6 +115,7 @@ class Outbox:
         self._measure_room()
         self.active = True
         self.orders_started += 1
+        self._gauge[BEATS] += 1
         self.on_active()
 
     def take(self, outputs: Iterable[Any], other: Callable[[Any], Iterable[Any]]) -> Waits:
