@@ -4,9 +4,10 @@ import importlib
 from typing import TYPE_CHECKING
 
 from .checkpoints import CheckpointStore
+from .disk import DISK
 from .errors import Code, HeadraceError, StatusError
 
-__all__ = ["Attribute", "AttributeStore", "CheckpointStore", "Code", "HeadraceError", "StatusError"]
+__all__ = ["DISK", "Attribute", "AttributeStore", "CheckpointStore", "Code", "HeadraceError", "StatusError"]
 
 if TYPE_CHECKING:
     from .attribute import Attribute

@@ -97,7 +97,7 @@ class Disk:
 
     def lock(self, path: Path, mode: int, wait_s: float) -> int | None:
         """A descriptor that holds the lock until its last copy is closed, or None if another keeps it."""
-        fd = os.open(path, os.O_RDWR | os.O_CREAT, mode)
+        fd = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, mode)
         deadline = time.monotonic() + wait_s
         with contextlib.ExitStack() as failure:
             failure.callback(os.close, fd)

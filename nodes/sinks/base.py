@@ -26,6 +26,7 @@ from headrace.engine import (
     StatusError,
     check_count,
 )
+from headrace.storage import DISK
 
 from ..columns import Columns
 from .folder import OutputFolder
@@ -89,6 +90,7 @@ class FileSink(Node[Any, Any]):
         if "://" in str(folder):
             raise GraphError(f"{kind} writes to a local folder, not to {folder}")
         self.folder = Path(folder).expanduser().absolute()
+        self.shared_folders = (self.folder,)
         self._overwrite = overwrite
         self._most_rows = (
             sys.maxsize if rows_per_file is None else check_count(kind, "rows_per_file", rows_per_file)
@@ -254,7 +256,7 @@ class FileSink(Node[Any, Any]):
     def _flush(self, file: BinaryIO) -> None:
         file.flush()
         if self._ctx.job.checkpointed:
-            os.fsync(file.fileno())
+            DISK.sync(file.fileno())
             if not self._tail.length:
                 self._output.sync()
 

@@ -2,11 +2,13 @@
 
 Each job has a hidden staging folder there. A file grows in it as `NAME.spool`, which a restart can cut back. Once
 it is committed it becomes `NAME`, still in staging, and is then renamed into view. Each step can be repeated.
-Only the caller creates the staging folder, so a writer that has outlived its job has nowhere to write.
+
+A writer of an earlier attempt may live on, on a host that was cut off. It can change nothing: each attempt has its
+own staging folder, which only the caller creates; whatever changes the view is a rename into or out of that folder;
+and a spool that an earlier attempt may have open is replaced by a copy.
 """
 
 import contextlib
-import fcntl
 import os
 import re
 import shutil
@@ -14,9 +16,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from headrace.engine import Code, Job, StatusError
+from headrace.storage import DISK
 
 _PART = re.compile(r"part-\d{5,}-\d{7,}(\..+)?")
-_STAGING = re.compile(r"\.headrace-[0-9a-f]+")
+_STAGING = re.compile(r"\.headrace-[0-9a-f]+(\.\w+)?")
+"""The job's id and, if it was resumed, the attempt."""
 _RESUMABLE = "resumable"
 """In staging: a checkpointed job has yet to publish all its files."""
 _REPLACING = "replacing"
@@ -28,18 +32,28 @@ class OutputFolder:
         self._path = path
         self._suffix = suffix
         self._job = job
-        self._staging = path / f".headrace-{job.id}"
+        self._staging = path / f".headrace-{job.id}{f'.{job.attempt}' if job.attempt else ''}"
 
     @contextlib.contextmanager
     def claim(self, overwrite: bool) -> Iterator[None]:
         """In the caller: lock the folder and provide the staging, for as long as the job runs."""
-        if self._job.resumed and not self._staging.is_dir():
+        if self._job.resumed and not self._stagings_of_job():
             raise self._lost("its unfinished output")
         if self._path.is_file():
             raise StatusError(Code.INVALID_ARGUMENT, f"{self._path} is a file, but a sink writes a folder")
         self._path.mkdir(parents=True, exist_ok=True)
-        with _locked(self._path):
-            if not self._staging.is_dir():
+        lock = DISK.lock(self._path, 0, wait_s=0)
+        if lock is None:
+            raise StatusError(
+                Code.FAILED_PRECONDITION,
+                f"another sink is writing to {self._path}; each needs a folder of its own",
+            )
+        with contextlib.ExitStack() as held:
+            held.callback(DISK.close, lock)
+            held.callback(DISK.unlock, lock)
+            if self._stagings_of_job():
+                self._take_over()
+            else:
                 self._prepare(overwrite)
             try:
                 yield
@@ -51,13 +65,14 @@ class OutputFolder:
         """In the interceptor, which starts only once the job's checkpoint exists."""
         if self._job.checkpointed:
             (self._staging / _RESUMABLE).touch()
-            _sync(self._staging, self._path, self._path.parent)
+            for folder in self._staging, self._path, self._path.parent:
+                DISK.sync_folder(folder)
 
     def spool(self, epoch: int, number: int) -> Path:
         return self._staging / f"{self._name(epoch, number)}.spool"
 
     def sync(self) -> None:
-        _sync(self._staging)
+        DISK.sync_folder(self._staging)
 
     def rewind(self, epoch: int, number: int, length: int) -> None:
         """Drop all that was written after `length` bytes of that file."""
@@ -75,7 +90,7 @@ class OutputFolder:
         if length:
             if not spool.exists() or spool.stat().st_size < length:
                 raise self._lost(f"the end of {spool.name}")
-            os.truncate(spool, length)
+            self._cut_back(spool, length)
         for path in self._staging.glob("part-*"):
             earlier_in_epoch = self._name(epoch, 0) <= path.name < self._name(epoch, number)
             if not earlier_in_epoch and not (length and path == spool):
@@ -92,7 +107,7 @@ class OutputFolder:
             source.unlink(missing_ok=True)
             convert(spool, source)
         if self._job.checkpointed or self.replacing:
-            _sync(source)
+            _sync_file(source)
         source.rename(target)
         if self._job.checkpointed:
             self.sync()
@@ -103,14 +118,14 @@ class OutputFolder:
         if not self.replacing and (self._staging / name).exists():
             (self._staging / name).rename(self._path / name)
             if self._job.checkpointed:
-                _sync(self._path)
+                DISK.sync_folder(self._path)
 
     def end_epoch(self, epoch: int, files: int) -> None:
         """All files are complete: publish those that were waiting for the old output to go."""
         if self.replacing:
             for name in self._parts():
-                (self._path / name).unlink()
-            _sync(self._path)
+                (self._path / name).rename(self._staging / "replaced").unlink()
+            DISK.sync_folder(self._path)
             (self._staging / _REPLACING).unlink()
             self.sync()
         for number in range(files):
@@ -126,6 +141,33 @@ class OutputFolder:
 
     def _parts(self) -> list[str]:
         return [path.name for path in self._path.iterdir() if _PART.fullmatch(path.name) and path.is_file()]
+
+    def _stagings_of_job(self) -> list[Path]:
+        return [path for path in self._path.glob(".headrace-*") if path.stem == self._staging.stem]
+
+    def _take_over(self) -> None:
+        """One rename shuts out an earlier attempt. Its files then move to a new folder, because a network file
+        system's client knows a folder by a handle that survives a rename."""
+        retired = self._staging.with_suffix(".retired")
+        for earlier in set(self._stagings_of_job()) - {self._staging, retired}:
+            earlier.rename(retired)
+        if retired.is_dir():
+            self._staging.mkdir(exist_ok=True)
+            for path in retired.iterdir():
+                path.rename(self._staging / path.name)
+            self.sync()
+            retired.rmdir()
+            DISK.sync_folder(self._path)
+
+    def _cut_back(self, spool: Path, length: int) -> None:
+        if not self._job.attempt:
+            os.truncate(spool, length)
+            return
+        copy = shutil.copyfile(spool, self._staging / "copying")
+        os.truncate(copy, length)
+        _sync_file(copy)
+        copy.rename(spool)
+        self.sync()
 
     def _prepare(self, overwrite: bool) -> None:
         stagings = [path for path in self._path.iterdir() if _STAGING.fullmatch(path.name)]
@@ -150,7 +192,8 @@ class OutputFolder:
         if parts:
             (self._staging / _REPLACING).touch()
         if self._job.checkpointed:
-            _sync(self._staging, self._path)
+            self.sync()
+            DISK.sync_folder(self._path)
 
     def _lost(self, what: str) -> StatusError:
         return StatusError(
@@ -160,26 +203,6 @@ class OutputFolder:
         )
 
 
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-        stack.callback(os.close, fd)
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise StatusError(
-                Code.FAILED_PRECONDITION,
-                f"another sink is writing to {folder}; each needs a folder of its own",
-            ) from None
-        stack.callback(fcntl.flock, fd, fcntl.LOCK_UN)  # closing is not enough if the caller has forked
-        yield
-
-
-def _sync(*paths: Path) -> None:
-    for path in paths:
-        fd = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(fd)
-        finally:
-            os.close(fd)
+def _sync_file(path: Path) -> None:
+    with path.open("rb") as file:
+        DISK.sync(file.fileno())
