@@ -7,7 +7,16 @@ from headrace.storage import Code, HeadraceError, StatusError
 
 from .carrier import Carrier
 from .checks import check_contract
-from .errors import GraphError, ItemTimeout, NodeError, ReplayError, StuckError, TooManyErrors, WorkerDied
+from .errors import (
+    GraphError,
+    HostLost,
+    ItemTimeout,
+    NodeError,
+    ReplayError,
+    StuckError,
+    TooManyErrors,
+    WorkerDied,
+)
 from .flow import Flow, SourceNode
 from .graph import Graph
 from .letters import DeadLetter, letter_files, read_letter
@@ -46,6 +55,7 @@ __all__ = [
     "Graph",
     "GraphError",
     "HeadraceError",
+    "HostLost",
     "ItemTimeout",
     "Job",
     "Join",

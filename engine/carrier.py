@@ -10,21 +10,19 @@ import time
 import weakref
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
-from typing import Any, Generic, Self
+from typing import Any, Generic, Literal, Self
 
 from headrace.storage import HeadraceError
 from headrace.storage.disk import explained
 
 from .caller.checkpoint import Checkpoint
 from .caller.epoch import Epoch, exception_of
-from .caller.inline import InlineSession
-from .caller.launch import prepare
+from .caller.executors import Executor
 from .caller.ledger import Ledger
 from .caller.live import Live
-from .caller.local import LocalSession
 from .caller.saved import Identity, take_cut
 from .caller.session import Session
-from .errors import GraphError, WorkerDied
+from .errors import GraphError, HostLost, WorkerDied
 from .flow import Flow
 from .graph import Graph
 from .letters import DeadLetter
@@ -37,6 +35,9 @@ from .stats import NodeStats, Report, Sample
 from .system import reserve_standard_descriptors
 
 log = logging.getLogger("headrace")
+
+_MOST_FRUITLESS_LOSSES = 5
+"""Hosts lost in a row with no checkpoint between them."""
 
 Folder = str | os.PathLike[str]
 
@@ -60,6 +61,9 @@ class Carrier(Generic[Out]):
         checkpoint_every: float = 5.0,
         max_errors: int | None = 100,
         dead_letters: Folder | None = None,
+        attributes: Folder | None = None,
+        executor: Literal["local", "ray"] = "local",
+        address: str | None = None,
     ) -> None:
         self._given_seed = None if seed is None else check_count("Carrier", "seed", seed, least=0)
         self._seed = secrets.randbits(63) if self._given_seed is None else self._given_seed
@@ -77,16 +81,17 @@ class Carrier(Generic[Out]):
                 "to resume a loop over a flow, use state_dict() and load_state_dict()"
             )
         self._classes = Classes()
-        self._segments: dict[int, object] = {}
-        self._launch = None if inline else prepare(self._plan, self._steps, self._classes, self._segments)
+        checkpoint, dead_letters, attributes = (
+            None if folder is None else Path(folder).expanduser().absolute()
+            for folder in (checkpoint, dead_letters, attributes)
+        )
+        self._executor = Executor(
+            self._plan, self._steps, self._classes, inline, executor, address, attributes
+        )
         self._identity = Identity(self._plan, self._steps)
         self._progress = progress
         self._trace, self._report = (
             None if file is None else os.path.abspath(file) for file in (trace, report)
-        )
-        checkpoint, dead_letters = (
-            None if folder is None else Path(folder).expanduser().absolute()
-            for folder in (checkpoint, dead_letters)
         )
         self._checkpoint_folder, self._checkpoint_every = checkpoint, checkpoint_every
         if dead_letters is None and checkpoint is not None:
@@ -153,17 +158,16 @@ class Carrier(Generic[Out]):
         """Run one epoch to its end. Outside a `with` block the processes end with it."""
         began = time.monotonic()
         try:
-            live = self._start()
-            already_finished = live.session is None
+            already_finished, resumed = self._start().session is None, self._job.resumed
             if not already_finished:
-                live.run(self._begin(iterated=False))
+                self._run_to_end()
         except BaseException:
             if not self._entered or self._job.checkpointed:
                 self._stop(report=False)
             raise
         if not self._entered or self._job.checkpointed:
             self._stop(report=True)
-        elapsed_s, resumed = time.monotonic() - began, self._job.resumed
+        elapsed_s = time.monotonic() - began
         return Report(
             self.stats(), self.dead_letters, elapsed_s, resumed, already_finished, self.bottleneck()
         )
@@ -244,6 +248,20 @@ class Carrier(Generic[Out]):
                 self._last_sample = session.sample()
         return self._last_sample
 
+    def _run_to_end(self) -> None:
+        fruitless = 0
+        while True:
+            live = self._start()
+            try:
+                return live.run(self._begin(iterated=False))
+            except HostLost as lost:
+                self._executor.lost_hosts.add(lost.host)
+                fruitless = 1 if live.has_saved else fruitless + 1
+                if live.checkpoint is None or fruitless > _MOST_FRUITLESS_LOSSES:
+                    raise
+                log.warning("%s; carrying on from the last checkpoint", lost)
+                self._stop(report=False)
+
     def _items(self, borrow: bool) -> Iterator[Out]:
         if self._job.checkpointed:
             raise GraphError("a job with checkpoint= is not iterated; call run()")
@@ -294,7 +312,7 @@ class Carrier(Generic[Out]):
                 raise HeadraceError("the carrier is closed")
             if self._live is None:
                 reserve_standard_descriptors()
-                inline = self._launch is None
+                inline = self._executor.inline
                 live = Live(stack, self._job, self._identity, self._classes, self._ledger, self._lock, inline)
                 if self._checkpoint_folder is not None:
                     live.checkpoint = self._resume(self._checkpoint_folder, stack)
@@ -306,9 +324,7 @@ class Carrier(Generic[Out]):
                     if live.checkpoint:  # no process may act under an attempt that is not on disk
                         state = self._identity.state(self._seed, self._next_epoch, self._next_cut)
                         live.checkpoint.save(state, time.monotonic())
-                    live.session = session = self._open_session(
-                        [live.checkpoint.fence] if live.checkpoint else []
-                    )
+                    live.session = session = self._open_session(live.checkpoint)
                     stack.callback(lambda: live.last_messages.extend(session.close()))
                     if self._progress or self._report:
                         from .watching.watcher import Watcher
@@ -329,11 +345,9 @@ class Carrier(Generic[Out]):
             self._ledger.recall(state["cut"]["letters"] if state["cut"] else [], write=not self._job.finished)
         return checkpoint
 
-    def _open_session(self, fences: list[int]) -> Session:
-        common = self._steps, self._classes, self._next_epoch, self._seed
-        if self._launch is None:
-            return InlineSession(self._plan, *common, self._trace)
-        return LocalSession(self._launch, *common, [*fences, *self._segments], self._trace)
+    def _open_session(self, checkpoint: Checkpoint | None) -> Session:
+        fences, folders = ([checkpoint.fence], [checkpoint.folder]) if checkpoint else ([], [])
+        return self._executor.open(self._next_epoch, self._seed, self._trace, fences, folders)
 
     def _stop(self, report: bool) -> None:
         with self._lock:

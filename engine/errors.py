@@ -19,6 +19,17 @@ class WorkerDied(HeadraceError):
     """An item keeps killing its interceptor, an interceptor keeps dying, or the carrier is gone."""
 
 
+class HostLost(WorkerDied):
+    """A host of the cluster has gone, with the items that it held. Only a job with a checkpoint can carry on."""
+
+    def __init__(self, host: str, cause: str) -> None:
+        super().__init__(host, cause)
+        self.host, self.cause = host, cause
+
+    def __str__(self) -> str:
+        return f"the host with Ray node id {self.host} was lost: {self.cause}"
+
+
 class ItemTimeout(HeadraceError, TimeoutError):
     """An item took longer than its node's `timeout`."""
 

@@ -28,6 +28,7 @@ class NodeOptions(TypedDict, total=False):
     max_memory: int | None
     max_items: int | None
     gpus: float
+    where: str | None
     concurrency: int
     rate: float | None
     retry_on: RetryOn
@@ -52,6 +53,7 @@ class Options:
     rate: float | None = None
     retry_on: RetryOn = BaseException
     backoff: float = 0
+    where: str | None = None
 
     @property
     def replicas(self) -> int:
@@ -99,6 +101,8 @@ class Options:
             raise GraphError(f"{node}: timeout must be a positive number of seconds, not {self.timeout!r}")
         if self.key is not None and not callable(self.key):
             raise GraphError(f"{node}: key must be a function of the item, not {self.key!r}")
+        if self.where is not None and not isinstance(self.where, str):
+            raise GraphError(f"{node}: where must be a constraint, such as 'GPU=nvidia', not {self.where!r}")
         if self.gpus < 0 or (self.gpus > 1 and self.gpus % 1):
             raise GraphError(f"{node}: gpus must be a whole number or a share of one, not {self.gpus!r}")
 

@@ -50,6 +50,9 @@ class Spec:
     depth: int | None = None
     """How many orders a replica may hold, if that is not to be measured."""
 
+    def label(self, replica: int) -> str:
+        return (f"worker {replica} of " if self.options.replicas > 1 else "") + f"node {self.name!r}"
+
     @property
     def shares_work(self) -> bool:
         """Whether any of several workers could take any item."""

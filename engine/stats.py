@@ -53,6 +53,22 @@ class NodeStats:
     private_bytes: int = 0
     """The memory of the node's processes, without what they share."""
     cpu_s: float = 0.0
+    hosts: tuple[str, ...] = ()
+    """On a cluster: the Ray node id of each worker."""
+    remote_bytes: int = 0
+    """About how much of the node's outputs and snapshots has gone through Ray to other hosts."""
+
+
+class Vitals(NamedTuple):
+    """An interceptor's process at one moment."""
+
+    pid: int
+    position: int
+    """What its gauge shows."""
+    cpu_s: float
+    private_bytes: int
+    stacks: str = ""
+    """As `faulthandler` writes them."""
 
 
 class Sample(NamedTuple):

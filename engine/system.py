@@ -81,10 +81,22 @@ def reuse_freed_memory() -> None:
         _libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 
-def private_bytes() -> int:
-    """This process's resident memory, without what it shares with others."""
-    _, resident, shared, *_ = Path("/proc/self/statm").read_text().split()
+def private_bytes(pid: int | str = "self") -> int:
+    """A process's resident memory, without what it shares with others."""
+    _, resident, shared, *_ = Path(f"/proc/{pid}/statm").read_bytes().split()
     return (int(resident) - int(shared)) * mmap.PAGESIZE
+
+
+def usage(pid: int) -> tuple[float, int]:
+    """A child's CPU seconds and private bytes, or zeros where the system does not tell."""
+    with contextlib.suppress(OSError):
+        user, kernel = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[11:13]
+        return (int(user) + int(kernel)) / os.sysconf("SC_CLK_TCK"), private_bytes(pid)
+    return 0.0, 0
+
+
+def memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
 
 def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup"), member: Path = Path("/proc/self/cgroup")) -> int:

@@ -152,7 +152,7 @@ class InlineSession:
         from ..watching.dump import describe, sight
 
         sightings, _held = sight(self.router, self.arena, {})
-        return describe(list(sightings.values()), self.arena, self._classes, self._threads)
+        return describe(sightings, self.arena, self._classes, self._threads)
 
     def pids(self) -> dict[str, list[int]]:
         return {spec.name: [] for spec in self._plan.specs}

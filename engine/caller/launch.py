@@ -1,13 +1,17 @@
 """What the caller prepares for the carrier's process, and the checks that need the user's code."""
 
-import math
 import os
-from dataclasses import dataclass
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
-from .. import system
 from ..errors import GraphError
 from ..pickling import Classes
-from ..plan import Plan, Step
+from ..plan import Plan, Spec, Step
+from ..processes.relay import Levels, log_levels
 
 _THREAD_SETTINGS = (
     "OMP_NUM_THREADS",
@@ -20,32 +24,80 @@ _THREAD_SETTINGS = (
 
 @dataclass(frozen=True)
 class Launch:
+    """What an interceptor needs in order to start."""
+
     plan: Plan
     shipments: list[bytes | None]
     """For each node its pickled `Step`, or None if it runs in a thread of the caller."""
     classes: dict[str, bytes]
-    devices: dict[tuple[int, int], str]
+    devices: dict[tuple[int, int], str] = field(default_factory=dict)
     """CUDA_VISIBLE_DEVICES by node and replica."""
+    argv: list[str] = field(default_factory=list)
+    levels: Levels = field(default_factory=log_levels)
+
+
+@dataclass(frozen=True)
+class ClusterOptions:
+    address: str | None
+    runtime_env: dict[str, Any] | None
+    attributes: Path | None
+    folders: list[str]
+    """All hosts must see them."""
+    suspects: frozenset[str]
+    """Hosts that this job has lost, which Ray may still count as alive."""
+    environment: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What the supervisor is told when it starts."""
+
+    launch: Launch
+    epoch: int
+    seed: int
+    trace: str | None
+    segments: list[int]
+    cluster: ClusterOptions | None
+    feeds: dict[int, int] = field(default_factory=dict)
+    """For each node that runs in a thread of the caller, the descriptor of its socket."""
+    caller_pid: int = field(default_factory=os.getpid)
 
 
 def prepare(plan: Plan, steps: list[Step], classes: Classes, segments: dict[int, object]) -> Launch:
     """The processes must inherit the descriptors that this adds to `segments`."""
     shipments = [_ship(plan, number, step, classes, segments) for number, step in enumerate(steps)]
-    return Launch(plan, shipments, classes.seal(segments), _assign_gpus(plan, system.visible_gpus()))
+    return Launch(plan, shipments, classes.seal(segments))
 
 
-def environment(plan: Plan, seed: int) -> dict[str, str]:
-    """The caller's environment, with defaults for what it leaves open."""
-    workers = sum(spec.options.replicas for spec in plan.specs if spec.inlets or spec.options.replicas > 1)
-    threads = os.environ.get("OMP_NUM_THREADS", "").split(",")[0] or max(
-        1, system.usable_cpus() // (workers or 1)
-    )
+def environment(given: Mapping[str, str], replicas: Iterable[Spec], cpus: float, seed: int) -> dict[str, str]:
+    """The `given` environment, with defaults for what it leaves open, for these replicas on one host."""
+    workers = sum(bool(spec.inlets) or spec.options.replicas > 1 for spec in replicas)
+    threads = given.get("OMP_NUM_THREADS", "").split(",")[0] or max(1, int(cpus) // (workers or 1))
     # With one hash seed, sets are in the same order after a resume as before.
     defaults = {
         **dict.fromkeys(_THREAD_SETTINGS, str(threads)),
         "PYTHONHASHSEED": str(seed % (2**32 - 1) + 1),
     }
-    return {**defaults, **os.environ}
+    return {**defaults, **given}
+
+
+def spawn(
+    module: str,
+    descriptors: Sequence[int],
+    variables: Mapping[str, str],
+    path: Sequence[str],
+    folder: str | None,
+) -> "subprocess.Popen[bytes]":
+    """A new Python in a session of its own, which calls the module's `main` with the descriptors."""
+    boot = f"import sys; sys.path[:] = sys.argv[2:]; from {module} import main; main(*map(int, sys.argv[1].split()))"
+    return subprocess.Popen(
+        [sys.executable, "-c", boot, " ".join(map(str, descriptors)), *map(str, path)],
+        stdin=subprocess.DEVNULL,
+        env=variables,
+        cwd=folder,
+        pass_fds=descriptors,
+        start_new_session=True,
+    )
 
 
 def _ship(plan: Plan, number: int, step: Step, classes: Classes, segments: dict[int, object]) -> bytes | None:
@@ -77,23 +129,3 @@ def _can_ship(value: object) -> bool:
     except Exception:
         return False
     return True
-
-
-def _assign_gpus(plan: Plan, visible: list[str]) -> dict[tuple[int, int], str]:
-    free = dict.fromkeys(visible, 1.0)
-    devices = {}
-    for number, spec in sorted(enumerate(plan.specs), key=lambda entry: -entry[1].options.gpus):
-        gpus = spec.options.gpus
-        for replica in range(spec.options.replicas if gpus else 0):
-            share = min(1.0, gpus)
-            chosen = [device for device, left in free.items() if left > share - 1e-9][: math.ceil(gpus)]
-            if len(chosen) < math.ceil(gpus):
-                wanted = sum(each.options.gpus * each.options.replicas for each in plan.specs)
-                raise GraphError(
-                    f"node {spec.name!r} cannot have its GPUs: the graph asks for {wanted:g}, "
-                    f"and {len(visible)} are visible"
-                )
-            for device in chosen:
-                free[device] -= share
-            devices[number, replica] = ",".join(chosen)
-    return devices

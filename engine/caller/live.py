@@ -29,6 +29,7 @@ class Live:
     session: Session | None = None
     last_messages: list[Message] = dataclasses.field(default_factory=list)
     release: Any = None
+    has_saved: bool = False
 
     def run(self, epoch: Epoch) -> None:
         checkpoint = self.checkpoint
@@ -66,6 +67,7 @@ class Live:
             epoch.check_current()
             cut = take_cut(self.session, self.classes, None)
             self.checkpoint.save(self.identity.state(epoch.begin.seed, epoch.begin.epoch, cut), began)
+            self.has_saved = True
             self.ledger.write(cut["letters"])
             if commit:
                 self.session.send(Commit())

@@ -1,4 +1,4 @@
-"""The caller's handle on a graph that runs in processes on this machine."""
+"""The caller's handle on a graph that runs in processes, under a supervisor on this machine."""
 
 import contextlib
 import contextvars
@@ -14,6 +14,9 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from headrace.storage import HeadraceError
+
+from .. import system
 from ..errors import WorkerDied
 from ..memory.arena import Arena
 from ..messages import Begin, Close, Closed, Ended, Message
@@ -24,29 +27,17 @@ from ..processes.relay import Relay, log_levels
 from ..running.interceptor import Interceptor
 from ..running.worker import serve
 from ..stats import Sample
-from .launch import Launch, environment
+from .launch import Brief, Launch, environment, spawn
 
-_BOOT = (
-    "import sys; sys.path[:] = sys.argv[2:]; from headrace.engine.processes.supervisor import main; "
-    "main(*map(int, sys.argv[1].split()))"
-)
 _MARKER = "HEADRACE_CARRIER"
 """An environment variable by which the carrier's descendants are known even if they leave its session."""
 _EXIT_WAIT_S = 10.0
 
 
 class LocalSession:
-    def __init__(
-        self,
-        launch: Launch,
-        steps: list[Step],
-        classes: Classes,
-        epoch: int,
-        seed: int,
-        inherited: Sequence[int],
-        trace: str | None = None,
-    ) -> None:
-        """Every process of the job holds the descriptors in `inherited` open for as long as it lives."""
+    def __init__(self, brief: Brief, steps: list[Step], classes: Classes, fences: Sequence[int]) -> None:
+        """The supervisor and its children hold the descriptors in `fences` open for as long as they live."""
+        launch = dataclasses.replace(brief.launch, argv=sys.argv, levels=log_levels())
         self._owner = os.getpid()
         self._classes = classes
         self._feeders: dict[int, int] = {}
@@ -54,6 +45,7 @@ class LocalSession:
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as theirs:
             self.arena = Arena()
             undo.callback(self.arena.close)
+            self._last_words = undo.enter_context(open(system.anonymous_file("headrace-last-words"), "rb"))
 
             def connect(kind: int = socket.SOCK_STREAM) -> tuple[socket.socket, int]:
                 near, far = socket.socketpair(type=kind)
@@ -71,27 +63,21 @@ class LocalSession:
                 number: connect() for number, shipment in enumerate(launch.shipments) if shipment is None
             }
             feed_fds = {number: fd for number, (_, fd) in feeds.items()}
-            arguments = (
-                link_fd,
-                control_fd,
-                output_fd,
-                self.arena.fd,
-                self._owner,
-                *inherited,
-                *feed_fds.values(),
-            )
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, " ".join(map(str, arguments)), *map(str, sys.path)],
-                stdin=subprocess.DEVNULL,
-                env={**environment(launch.plan, seed), _MARKER: self._marker},
-                pass_fds=arguments[:4] + arguments[5:],
-                start_new_session=True,
+            own = link_fd, control_fd, output_fd, self.arena.fd, self._last_words.fileno()
+            replicas = [spec for spec in launch.plan.specs for _ in range(spec.options.replicas)]
+            variables = environment(os.environ, replicas, system.usable_cpus(), brief.seed)
+            self._process = spawn(
+                "headrace.engine.processes.supervisor",
+                [*own, *fences, *brief.segments, *feed_fds.values()],
+                {**variables, _MARKER: self._marker},
+                sys.path,
+                None,
             )
             undo.callback(self._wait_for_exit)
             undo.callback(near.shutdown, socket.SHUT_RDWR)
             theirs.close()
             with self._watching():
-                brief = launch, epoch, seed, feed_fds, sys.argv, log_levels(), trace
+                brief = dataclasses.replace(brief, launch=launch, feeds=feed_fds)
                 near.sendall(pack(brief), socket.MSG_NOSIGNAL)
             for number, (connection, _) in feeds.items():
                 step = dataclasses.replace(steps[number], node=copy.copy(steps[number].node))
@@ -140,7 +126,7 @@ class LocalSession:
     def close(self) -> list[Message]:
         last: list[Message] = []
         if os.getpid() == self._owner:  # and not a fork of the caller
-            with self._undo, contextlib.suppress(WorkerDied):
+            with self._undo, contextlib.suppress(HeadraceError):
                 self.send(Close())
                 while not (last and type(last[-1]) is Closed):
                     last += self.receive(None)
@@ -162,9 +148,13 @@ class LocalSession:
         try:
             yield
         except (EOFError, ConnectionError):
-            raise self._lost() from None
+            error = self._lost()
+            raise error if isinstance(error, WorkerDied) else WorkerDied(str(error)) from None
 
-    def _lost(self) -> WorkerDied:
+    def _lost(self) -> HeadraceError:
+        with contextlib.suppress(ValueError):  # another thread has closed the session
+            if words := os.pread(self._last_words.fileno(), 1 << 20, 0):
+                return pickle.loads(words)  # type: ignore[no-any-return]
         return WorkerDied(f"the carrier's process (pid {self._process.pid}) has died, which ends the job")
 
     def _feed(self, launch: Launch, step: Step, classes: Classes, link: Link) -> None:

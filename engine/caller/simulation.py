@@ -130,7 +130,7 @@ class SimulatedCarrier(Carrier[Out]):
         self.takes_messages = any(spec.takes_messages for spec in self._plan.specs)
         self.simulation: Simulation | None = None
 
-    def _open_session(self, fences: list[int]) -> Session:
+    def _open_session(self, checkpoint: object) -> Session:
         arguments = self._plan, self._steps, self._classes, self._next_epoch, self._seed
         self.simulation = Simulation(*arguments, **self._schedule)
         return self.simulation

@@ -5,7 +5,7 @@ themselves. Any other value is encoded the moment it is emitted, and stands ther
 `sealed`. Large buffers lie in blocks of their own, which the record names; they are copied once on the way in,
 and once on the way out unless the reader borrows them.
 
-If there are such blocks, a table of them follows the pickle, so that `spans` can tell where a frame's items lie
+If there are such blocks, a table of them follows the pickle, so that `blocks_of` can tell where a frame's items lie
 without loading them: a row (item, offset, size) for each block, and the number of rows, all as 64-bit integers.
 
 Saved state holds frames without sealed records, made by `plain_frame`.
@@ -23,7 +23,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ..pickling import Classes, Pickler, describe_array, is_plain_array
-from ..routing.runs import FrameRef, Selection
+from ..routing.runs import FrameRef, Indices, Selection
 from .arena import Arena, Block, Heap
 from .sharing import new_segment
 
@@ -55,7 +55,7 @@ def share(value: T) -> T:
     pickler = _BlockPickler(classes)
     data = pickler.dumps(value)
     starts = np.cumsum([0, *(-(array.nbytes // -64) * 64 for array in pickler.buffers)]).tolist()
-    segment = new_segment(starts[-1]) if pickler.buffers else np.empty(0, np.uint8)
+    segment = new_segment(starts[-1])[1] if pickler.buffers else np.empty(0, np.uint8)
     for array, start in zip(pickler.buffers, starts, strict=False):
         _copy_into(segment[start:].data, array)
     segment.flags.writeable = False
@@ -71,19 +71,13 @@ def plain_frame(classes: Classes, items: list[Any]) -> bytes:
     return classes.dumps((items, ()))
 
 
-def spans(arena: Arena, selection: Selection) -> Iterator[tuple[int, int, int]]:
-    """The region, offset and size of all memory that a reader of these items will look at."""
-    frames, which, index = selection
-    for number, (_, region, offset, length) in enumerate(frames):
-        picked = np.arange(*index) if isinstance(index, tuple) else index
-        picked = picked if which is None else picked[which == number]
-        if len(picked):
-            yield region, offset, length
-            frame = arena.view(region, offset, length)
-            if frame[-1:] != pickle.STOP:
-                rows = int.from_bytes(frame[-8:], "little")
-                table = np.frombuffer(frame[-8 - 24 * rows : -8], "<i8").reshape(rows, 3)
-                yield from ((region, *block) for block in table[np.isin(table[:, 0], picked), 1:].tolist())
+def blocks_of(frame: memoryview, items: Indices | range) -> list[Block]:
+    """The blocks that these items of the frame need beside it."""
+    if frame[-1] == ord(pickle.STOP):
+        return []
+    rows = int.from_bytes(frame[-8:], "little")
+    table = np.frombuffer(frame[-8 - 24 * rows : -8], "<i8").reshape(rows, 3)
+    return table[np.isin(table[:, 0], items), 1:].tolist()  # type: ignore[no-any-return]
 
 
 def _blocks(record: tuple[Any, ...] | None) -> Sequence[Block]:

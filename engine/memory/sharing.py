@@ -1,7 +1,8 @@
 """One read-only copy of large arrays for all interceptors.
 
 Each call of `share` makes an anonymous file. When a node is shipped, an array that lies in such a file is pickled
-as its place there, and the job's processes inherit the file's descriptor under the same number.
+as its place there, and the job's processes inherit the file's descriptor under the same number. Each other
+host of a cluster gets one copy.
 """
 
 import functools
@@ -16,14 +17,20 @@ import numpy.typing as npt
 from .. import system
 
 _segments: weakref.WeakValueDictionary[int, npt.NDArray[np.uint8]] = weakref.WeakValueDictionary()
+_numbers: dict[int, int] = {}
 
 
-def new_segment(size: int) -> npt.NDArray[np.uint8]:
-    """Shared bytes, which last as long as any view of them."""
+def new_segment(size: int) -> tuple[int, npt.NDArray[np.uint8]]:
+    """A descriptor and its shared bytes, which last as long as any view of them."""
     fd = system.anonymous_file("headrace-shared", size)
     segment = _segments[fd] = np.frombuffer(system.map_shared(fd, 0, size), np.uint8)
     weakref.finalize(segment, os.close, fd).atexit = False
-    return segment
+    return fd, segment
+
+
+def renumber(descriptors: dict[int, int]) -> None:
+    """On another host: the descriptor that stands for each of the caller's."""
+    _numbers.update(descriptors)
 
 
 def locate(array: npt.NDArray[Any]) -> tuple[int, npt.NDArray[np.uint8], tuple[Any, ...]] | None:
@@ -49,9 +56,10 @@ def _file_view(path: str, mode: Any, offset: int, shape: tuple[int, ...], dtype:
 
 
 @functools.cache
-def _inherited(fd: int) -> memoryview:
+def inherited(fd: int) -> memoryview:
+    fd = _numbers.get(fd, fd)
     return system.map_shared(fd, 0, os.fstat(fd).st_size).toreadonly()
 
 
 def _view(fd: int, offset: int, shape: tuple[int, ...], dtype: Any, strides: tuple[int, ...]) -> Any:
-    return np.ndarray(shape, dtype, _inherited(fd), offset, strides)
+    return np.ndarray(shape, dtype, inherited(fd), offset, strides)

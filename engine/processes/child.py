@@ -1,4 +1,4 @@
-"""The life of an interceptor's process, from the fork to the exit."""
+"""The life of an interceptor's process, from the fork to the exit, and that of its parent."""
 
 import contextlib
 import faulthandler
@@ -6,49 +6,54 @@ import gc
 import os
 import signal
 import socket
-import time
+import sys
 import traceback
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from typing import NoReturn
 
 from .. import system
 from ..caller.launch import Launch
 from ..failure import Failure
-from ..memory.arena import IDLE, Arena
+from ..memory.arena import Arena
 from ..messages import Broken, Seat
 from ..pickling import Classes
-from ..routing.replica import Replica
 from ..running.interceptor import Interceptor
 from ..running.worker import serve
 from .link import Link
-from .poller import Peer
-from .relay import Levels, divert
+from .relay import divert
 from .stacks import answer_signals
 
-SUPERVISORS_SIGNALS = (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+_IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 
-@dataclass(eq=False)
-class Process:
-    """The supervisor's record of it."""
+@contextlib.contextmanager
+def become_parent(*descriptors: int) -> Iterator[None]:
+    """The whole life of a process that starts others. Nothing that descends from it outlives it."""
+    status = 1
+    try:
+        system.name_process("headrace")
+        system.adopt_orphans()
+        for fd in descriptors:
+            os.set_inheritable(fd, False)
+        for number in _IGNORED:
+            signal.signal(number, lambda *_: None)
+        if sys.stdout is not None:
+            sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+        yield
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with contextlib.suppress(ChildProcessError):
+            while True:  # what is left has been adopted: steps' own children, which left their process group
+                if os.waitpid(-1, os.WNOHANG)[0] == 0:
+                    import psutil
 
-    replica: Replica
-    peer: Peer
-    pid: int | None
-    """None for a thread of the caller."""
-    crash_log: int = -1
-    born: float = field(default_factory=time.monotonic)
-    reading: tuple[int, int, int] = (IDLE, 0, 0)
-    reading_since: float = 0.0
-    timed_out_at: int | None = None
-    dismissed: bool = False
-    closing_s: float = 0.0
-
-    def take_log(self) -> str:
-        text = os.pread(self.crash_log, 1 << 20, 0).decode(errors="replace")
-        os.ftruncate(self.crash_log, 0)
-        os.lseek(self.crash_log, 0, os.SEEK_SET)
-        return text
+                    for orphan in psutil.Process().children(recursive=True):
+                        with contextlib.suppress(psutil.NoSuchProcess):
+                            orphan.kill()
+                    os.waitpid(-1, 0)
+        os._exit(status)
 
 
 def run_child(
@@ -57,24 +62,23 @@ def run_child(
     arena: Arena,
     connection: socket.socket,
     crash_log: int,
-    supervisor: int,
+    parent: int,
     output: socket.socket,
-    levels: Levels,
 ) -> NoReturn:
-    """Never returns or unwinds: the supervisor's objects, which the fork copied, must not be finalised here."""
+    """Never returns or unwinds: the parent's objects, which the fork copied, must not be finalised here."""
     spec, finish_output = launch.plan.specs[seat.stage], None
     status = 1
     try:
         gc.freeze()
         os.setpgid(0, 0)
         system.die_with_parent()
-        if os.getppid() == supervisor:
+        if os.getppid() == parent:
             signal.set_wakeup_fd(-1)
-            for number in SUPERVISORS_SIGNALS:
+            for number in (*_IGNORED, signal.SIGCHLD):
                 signal.signal(number, signal.SIG_DFL)
             faulthandler.enable(crash_log, all_threads=False)
             answer_signals(crash_log, spec.concurrent, spec.is_async)
-            finish_output = divert(output, spec.name, levels)
+            finish_output = divert(output, spec.name, launch.levels)
             with contextlib.suppress(EOFError, ConnectionError):
                 _serve(launch, seat, arena, Link(connection))
             status = 0

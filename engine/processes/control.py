@@ -9,32 +9,28 @@ import os
 import pickle
 import socket
 import time
+from collections.abc import Callable, Collection, Sequence
 
 from ..memory.arena import Arena
 from ..routing.replica import Replica
 from ..routing.router import Router
+from ..routing.runs import Run
+from ..stats import Vitals
 from ..watching.activity import Sampler
-from .child import Process
 from .link import pack
 from .poller import Peer, Poller
-from .stacks import ASK, INSIST, QUESTION
+from .site import Site
 
 _SNAPSHOT_WAIT_S = 0.25
-_STACK_POLL_S = 0.05
-_STACK_POLLS = 20
-_PATIENT_POLLS = 8
+
+Seen = dict[Replica, Vitals]
 
 
 class Control:
     def __init__(
-        self,
-        connection: socket.socket,
-        poller: Poller,
-        router: Router,
-        arena: Arena,
-        processes: dict[Replica, Process],
+        self, connection: socket.socket, poller: Poller, router: Router, arena: Arena, site: Site
     ) -> None:
-        self._poller, self._router, self._arena, self._processes = poller, router, arena, processes
+        self._poller, self._router, self._arena, self._site = poller, router, arena, site
         self._requests = Peer(poller, connection, self._read_request)
         self.sampler = Sampler(router, poller.later)
         self.cuts: list[tuple[Peer, int | None, float]] = []
@@ -46,10 +42,7 @@ class Control:
             if closing:  # the epoch has been dropped
                 peer.close()
             elif peer.is_open:
-                _answer(peer, *self._router.cut(consumed))
-
-    def _pids(self) -> dict[Replica, int]:
-        return {replica: process.pid for replica, process in self._processes.items() if process.pid}
+                self._answer(peer, *self._router.cut(consumed))
 
     def _read_request(self) -> None:
         data, fds, _, _ = socket.recv_fds(self._requests.socket, 1024, 1)
@@ -59,54 +52,38 @@ class Control:
         os.set_inheritable(fds[0], False)
         peer = Peer(self._poller, socket.socket(fileno=fds[0]), lambda: peer.close())
         what, consumed = pickle.loads(data)
-        router, pids = self._router, self._pids()
         if what == "sample":
-            _answer(peer, self.sampler.sample(pids))
+            self._look((), lambda seen: self._answer(peer, self.sampler.sample(seen)))
         elif what == "pids":
-            nodes = zip(router.plan.specs, router.replicas, strict=False)
-            _answer(peer, {spec.name: [pids[r] for r in each if r in pids] for spec, each in nodes})
+            self._look((), lambda seen: self._answer(peer, self._pids(seen)))
         elif what == "dump":
             self._dumps.append(peer)
             if len(self._dumps) == 1:
-                self._begin_dump()
+                self._dump()
         else:
-            router.request_snapshots()
+            self._router.request_snapshots()
             self.cuts.append((peer, consumed, time.monotonic() + _SNAPSHOT_WAIT_S))
             self._poller.later(_SNAPSHOT_WAIT_S, lambda: None)
 
-    def _begin_dump(self) -> None:
-        """Have each process that is at work write its stack into its crash log, and wait until the logs settle."""
-        from ..watching.dump import sight
+    def _look(self, with_stacks: Collection[int], then: Callable[[Seen], object]) -> None:
+        replicas = {replica.gauge: replica for replica in self._router.interceptors()}
+        self._site.look(with_stacks, lambda seen: then({replicas[gauge]: seen[gauge] for gauge in seen}))
 
-        sightings, held = sight(self._router, self._arena, self._pids())
-        asked = {
-            self._processes[replica]: sighting
-            for replica, sighting in sightings.items()
-            if sighting.pid and sighting.at_work
-        }
-        for process, sighting in asked.items():
-            process.take_log()
-            os.write(process.crash_log, QUESTION)
-            os.kill(sighting.pid, ASK)
+    def _pids(self, seen: Seen) -> dict[str, list[int]]:
+        nodes = zip(self._router.plan.specs, self._router.replicas, strict=False)
+        return {spec.name: [seen[r].pid for r in replicas if r in seen] for spec, replicas in nodes}
 
-        def collect(polls: int, last_sizes: list[int]) -> None:
-            alive = [process for process in asked if self._processes.get(process.replica) is process]
-            sizes = [os.fstat(process.crash_log).st_size - len(QUESTION) for process in alive]
-            for process, size in zip(alive, sizes, strict=True):
-                if polls == _PATIENT_POLLS and not size:
-                    os.kill(asked[process].pid, INSIST)
-            if polls < _STACK_POLLS and (sizes != last_sizes or not all(sizes)):
-                self._poller.later(_STACK_POLL_S, lambda: collect(polls + 1, sizes))
-                return
-            for process in alive:
-                asked[process].stacks = process.take_log()
+    def _dump(self) -> None:
+        from ..watching.dump import is_at_work, sight
+
+        def answer(seen: Seen) -> None:
+            sightings, held = sight(self._router, self._arena, seen)
             while self._dumps:
-                _answer(self._dumps.pop(), list(sightings.values()), held)
+                self._answer(self._dumps.pop(), sightings, held)
 
-        collect(0, [])
+        self._look({replica.gauge for replica in self._router.interceptors() if is_at_work(replica)}, answer)
 
-
-def _answer(peer: Peer, value: object, held: object = None) -> None:
-    if peer.is_open:
-        peer.on_readable = functools.partial(lambda peer, _held: peer.close(), peer, held)
-        peer.write(pack(value))
+    def _answer(self, peer: Peer, value: object, held: Sequence[Run] = ()) -> None:
+        if peer.is_open:
+            peer.on_readable = functools.partial(lambda peer, _held: peer.close(), peer, held)
+            self._site.bring(held, functools.partial(peer.write, pack(value)))

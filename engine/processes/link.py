@@ -27,6 +27,10 @@ def pack_messages(messages: Iterable[Message]) -> bytes:
     return pack([(_TAGS[type(message)], *message) for message in messages])
 
 
+def unpack_messages(batches: list[Any]) -> list[Message]:
+    return [_new(KINDS[entry[0]], entry[1:]) for batch in batches for entry in batch]
+
+
 class Link:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
@@ -36,7 +40,10 @@ class Link:
         self.socket.sendall(pack_messages((message,)), socket.MSG_NOSIGNAL)
 
     def receive(self, wait: bool = True) -> list[Message]:
-        """The whole messages among the next bytes, which may be none. Raises EOFError if the peer is gone."""
+        return unpack_messages(self.receive_values(wait))
+
+    def receive_values(self, wait: bool) -> list[Any]:
+        """The whole values among the next bytes, which may be none. Raises EOFError if the peer is gone."""
         try:
             data = self.socket.recv(1 << 16, 0 if wait else socket.MSG_DONTWAIT)
         except BlockingIOError:
@@ -47,12 +54,11 @@ class Link:
             raise EOFError
         received = self._received
         received += data
-        messages = []
+        values = []
         while len(received) >= (end := _HEADER_BYTES + int.from_bytes(received[:_HEADER_BYTES], "little")):
-            for entry in pickle.loads(received[_HEADER_BYTES:end]):
-                messages.append(_new(KINDS[entry[0]], entry[1:]))
+            values.append(pickle.loads(received[_HEADER_BYTES:end]))
             del received[:end]
-        return messages
+        return values
 
     def has_data(self, timeout_s: float = 0) -> bool:
         poll = select.poll()

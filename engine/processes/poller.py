@@ -1,5 +1,6 @@
 """The supervisor's event loop: sockets that never block it, and timers."""
 
+import collections
 import heapq
 import itertools
 import select
@@ -51,6 +52,8 @@ class Peer(Link):
         poller._poll.register(connection, select.POLLIN)
 
     def write(self, data: bytes) -> None:
+        if not self.is_open:
+            return
         unsent, was_waiting = self.unsent, bool(self.unsent)
         unsent += data
         try:
@@ -70,3 +73,20 @@ class Peer(Link):
             del self._poller._peers[self.socket.fileno()]
             self.socket.close()
             self.on_readable = lambda: None
+
+
+class Handoff:
+    """Lets other threads have the event loop do something."""
+
+    def __init__(self, poller: Poller) -> None:
+        self._actions: collections.deque[Callable[[], object]] = collections.deque()
+        bell, self._rope = socket.socketpair()
+        self._bell = Peer(poller, bell, self._act)
+
+    def __call__(self, action: Callable[[], object]) -> None:
+        self._actions.append(action)
+        self._rope.send(b"!")
+
+    def _act(self) -> None:
+        for _ in self._bell.socket.recv(4096):
+            self._actions.popleft()()

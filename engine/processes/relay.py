@@ -8,19 +8,20 @@ read makes the steps wait, as a full pipe would.
 import contextlib
 import contextvars
 import io
+import itertools
 import logging
 import select
 import socket
 import struct
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 from headrace.storage.disk import status_of
 
 _STDOUT, _STDERR, _RECORD, _DUMP = range(4)
-_HEADER = struct.Struct("=BI??")
+_HEADER = struct.Struct("=BQ??")
 """The kind, the sending thread, and whether this is the first and the last packet of its text."""
 _PACKET_BYTES = 32 << 10
 _LONGEST_LINE = 1 << 20
@@ -55,6 +56,21 @@ def divert(channel: socket.socket, node: str, levels: Levels) -> Callable[[], No
 def ask_for_dump(channel: socket.socket) -> None:
     with contextlib.suppress(OSError):
         channel.send(_HEADER.pack(_DUMP, 0, True, True), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
+
+def waiting_packets(channel: socket.socket) -> Iterator[bytes]:
+    """All that was sent before this call, if not more. An empty packet is the channel's end."""
+    with contextlib.suppress(BlockingIOError):
+        for _ in range(_DRAIN_PACKETS):
+            yield channel.recv(_HEADER.size + _PACKET_BYTES, socket.MSG_DONTWAIT)
+
+
+def forward(channel: socket.socket, host: int, packet: bytes) -> None:
+    """Pass on a packet from the host with this number, whose thread ids may equal another's."""
+    kind, sender, first, last = _HEADER.unpack_from(packet)
+    with contextlib.suppress(OSError):  # the caller has stopped reading
+        header = _HEADER.pack(kind, host << 32 | sender, first, last)
+        channel.send(header + packet[_HEADER.size :], socket.MSG_NOSIGNAL)
 
 
 def _send(channel: socket.socket, kind: int, text: str) -> None:
@@ -167,11 +183,7 @@ class Relay:
     def _drain(self, most: int) -> bool:
         """False once the channel has ended."""
         with self._lock:
-            for _ in range(most):
-                try:
-                    packet = self._channel.recv(_HEADER.size + _PACKET_BYTES, socket.MSG_DONTWAIT)
-                except BlockingIOError:
-                    break
+            for packet in itertools.islice(waiting_packets(self._channel), most):
                 if not packet:
                     return False
                 kind, sender, first, last = _HEADER.unpack_from(packet)

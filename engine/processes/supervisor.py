@@ -1,35 +1,35 @@
-"""The carrier's own process. It acts out the router's decisions, and forks, watches and replaces interceptors.
+"""The carrier's own process. It acts out the router's decisions, and replaces interceptors that die.
 
-It runs no user code and has one thread, so forking it is safe whatever the caller has started, and it keeps
-supervising while the caller holds the GIL. It leads a session of its own, out of reach of signals meant for the
-caller, and each interceptor leads a process group, which ends with it.
+It runs no user code, and keeps supervising while the caller holds the GIL. It leads a session of its own, out of
+reach of signals meant for the caller.
 """
 
 import contextlib
 import functools
 import os
+import pickle
 import signal
 import socket
 import sys
 import time
+from typing import Any
 
-import numpy.random  # noqa: F401 - loaded once, for all interceptors
+from headrace.storage import HeadraceError
 
-from .. import system
-from ..caller.launch import Launch
+from ..caller.launch import Brief
 from ..errors import ItemTimeout, WorkerDied
-from ..memory.arena import BEATS, CLOSING, IDLE, NO_ITEM, POSITION, Arena
+from ..memory.arena import CLOSING, IDLE, NO_ITEM, POSITION, Arena
 from ..messages import Begin, Close, Closed, Restarted
 from ..routing.replica import Replica
 from ..routing.restarts import Death, Record
 from ..routing.router import Router
-from ..watching.activity import activities
-from . import stacks
-from .child import SUPERVISORS_SIGNALS, Process, run_child
+from .child import become_parent
 from .control import Control
-from .link import Link, pack, pack_messages
+from .crew import Exit
+from .link import Link, pack, pack_messages, unpack_messages
 from .poller import Peer, Poller
 from .relay import ask_for_dump
+from .site import OneMachine, Site
 
 _TICK_S = 1.0
 _STALE_GRACE_S = 2.0
@@ -39,48 +39,43 @@ _CLOSE_GRACE_S = 60.0
 
 
 class Supervisor:
-    def __init__(
-        self,
-        link: socket.socket,
-        control: socket.socket,
-        output: socket.socket,
-        arena: Arena,
-        caller_pid: int,
-    ) -> None:
-        self._output = output
-        self._arena = arena
-        self._caller_pid = caller_pid
-        self._poller = Poller()
-        self._caller = Peer(self._poller, link, self._read_caller)
-        self._launch: Launch
-        self._launch, epoch, seed, self._fed, sys.argv, self._levels, trace = Link(link).receive_value()
-        self._specs = self._launch.plan.specs
-        self._router = Router(self._launch.plan, arena, epoch, seed)
-        self._processes: dict[Replica, Process] = {}
-        self._records = {r: Record(self._specs[r.stage].options.retries) for r in self._router.interceptors()}
-        self._control = Control(control, self._poller, self._router, arena, self._processes)
+    def __init__(self, brief: Brief, link: socket.socket, output: socket.socket, arena: Arena) -> None:
+        self._brief, self._arena = brief, arena
+        self._specs = brief.launch.plan.specs
+        self._poller = poller = Poller()
+        self._router = router = Router(brief.launch.plan, arena, brief.epoch, brief.seed)
+        self._replicas = {replica.gauge: replica for replica in router.interceptors()}
+        self._records = {r: Record(self._specs[r.stage].options.retries) for r in router.interceptors()}
+        self._alive: dict[Replica, float] = {}
+        """The replicas that have an interceptor, and for how many seconds each has been closing."""
+        self._caller = Peer(poller, link, self._read_caller)
+        self._in_caller = {router.caller: self._caller}
+        for stage, fd in brief.feeds.items():
+            [fed] = router.replicas[stage]
+            self._in_caller[fed] = Peer(
+                poller, socket.socket(fileno=fd), functools.partial(self._read_fed, fed)
+            )
         self._closing = False
         self._trace = None
-        if trace is not None:
+        if brief.trace is not None:
             from ..watching.trace import Trace
 
-            self._trace = Trace(trace, self._router)
+            self._trace = Trace(brief.trace, router)
+        self.site: Site
+        if brief.cluster is None:
+            self.site = OneMachine(brief.launch, arena, poller, output, self)
+        else:
+            from ..cluster.site import Cluster
 
-        exits, self._exit_notice = socket.socketpair()
-        self._exit_notice.setblocking(False)
-        self._exits = Peer(self._poller, exits, self._reap)
-        signal.set_wakeup_fd(self._exit_notice.fileno(), warn_on_full_buffer=False)
-        for number in SUPERVISORS_SIGNALS:
-            signal.signal(number, lambda *_: None)
-        signal.signal(signal.SIGUSR1, lambda *_: ask_for_dump(output))
-        for question in (stacks.ASK, stacks.INSIST):  # for a child that is asked before it can answer
-            signal.signal(question, signal.SIG_IGN)
+            self.site = Cluster(brief, router, arena, poller, output, self)
 
-    def run(self) -> None:
-        router, control = self._router, self._control
+    def run(self, questions: socket.socket) -> None:
+        router, site = self._router, self.site
+        control = Control(questions, self._poller, router, self._arena, site)
         self._follow_router()
         self._tick()
-        while self._caller.is_open and (self._processes or not self._closing):
+        site.flush()
+        while self._caller.is_open:
             self._poller.turn()
             router.settle()
             while router.unborn or router.alarms:
@@ -89,30 +84,36 @@ class Supervisor:
             if control.cuts:
                 control.answer_cuts(self._closing)
             if self._trace is not None:
-                self._trace.follow(activities(router))
-            self._deliver()
+                self._trace.follow_router()
+            for replica in router.mailed:
+                if replica.mail:
+                    site.deliver(replica, self._in_caller.get(replica))
+                    replica.mail.clear()
+            router.mailed.clear()
+            if self._closing and not self._alive:
+                site.bring((), self._take_leave)
+            site.flush()
             control.sampler.turned()
-        if self._trace is not None:
-            self._trace.close()
-        if self._caller.is_open:
-            with contextlib.suppress(OSError):
-                self._caller.socket.sendall(self._caller.unsent + pack_messages([Closed(router.broken)]))
+        self._close_trace()
 
-    def kill_all(self) -> None:
-        for process in self._processes.values():
-            self._kill(process)
-        for process in self._processes.values():
-            if process.pid is not None:
-                os.waitpid(process.pid, 0)
-        with contextlib.suppress(ChildProcessError):
-            while True:  # what is left has been adopted: steps' own children, which left their process group
-                if os.waitpid(-1, os.WNOHANG)[0] == 0:
-                    import psutil
+    def heard(self, gauge: int, batches: list[Any]) -> None:
+        replica = self._replicas[gauge]
+        for message in unpack_messages(batches):
+            self._router.receive(replica, message)
+            if self._trace is not None:
+                self._trace.heard(replica)
 
-                    for orphan in psutil.Process().children(recursive=True):
-                        with contextlib.suppress(psutil.NoSuchProcess):
-                            orphan.kill()
-                    os.waitpid(-1, 0)
+    def exited(self, gauge: int, exit: Exit) -> None:
+        router, replica = self._router, self._replicas[gauge]
+        del self._alive[replica]
+        if self._closing or router.broken is not None:
+            router.exited(replica)
+        elif replica.closing or exit.dismissed or (exit.timed_out and _stale_order(replica)):
+            router.counts[replica.stage].recycles += 1
+            router.exited(replica)
+            self._start(replica)
+        else:
+            self._recover(replica, exit)
 
     def _follow_router(self) -> None:
         while self._router.unborn:
@@ -120,66 +121,28 @@ class Supervisor:
         while self._router.alarms:
             self._poller.later(*self._router.alarms.pop())
 
-    def _deliver(self) -> None:
-        router = self._router
-        for replica in router.mailed:
-            if replica.mail:
-                peer = self._caller if replica is router.caller else self._processes[replica].peer
-                if peer.is_open:
-                    peer.write(pack_messages(replica.mail))
-                replica.mail.clear()
-        router.mailed.clear()
-
     def _start(self, replica: Replica) -> None:
-        if self._closing:
-            return
-        seat = self._router.started(replica)
-        self._arena.gauge(replica.gauge)[POSITION] = NO_ITEM
-        pid, crash_log = None, -1
-        if replica.stage in self._fed:
-            ours = socket.socket(fileno=self._fed.pop(replica.stage))
-            ours.sendall(pack(seat))
-        else:
-            ours, theirs = socket.socketpair()
-            crash_log, supervisor = system.anonymous_file("headrace-crash"), os.getpid()
-            if (pid := os.fork()) == 0:
-                self._leave_behind(ours)
-                run_child(
-                    self._launch, seat, self._arena, theirs, crash_log, supervisor, self._output, self._levels
-                )
-            theirs.close()
-        peer = Peer(self._poller, ours, functools.partial(self._read, replica))
-        process = self._processes[replica] = Process(replica, peer, pid, crash_log)
-        if self._specs[replica.stage].options.timeout is not None and not self._specs[replica.stage].is_async:
-            self._check_timeout(process)
+        if not self._closing:
+            seat = self._router.started(replica)
+            self._alive[replica] = 0.0
+            if replica in self._in_caller:
+                self._arena.gauge(replica.gauge)[POSITION] = NO_ITEM
+                self._in_caller[replica].write(pack(seat))
+            else:
+                self.site.start(seat)
 
-    def _leave_behind(self, ours: socket.socket) -> None:
-        """In a new child: close the supervisor's descriptors."""
-        signal.set_wakeup_fd(-1)
-        ours.close()
-        self._exit_notice.close()
-        for fd in (*self._fed.values(), *(p.crash_log for p in self._processes.values() if p.pid)):
-            os.close(fd)
-        self._poller.close_sockets()
-
-    def _read(self, replica: Replica) -> None:
-        process = self._processes[replica]
+    def _read_fed(self, replica: Replica) -> None:
         try:
-            for message in process.peer.receive(wait=False):
-                self._router.receive(replica, message)
-                if self._trace is not None:
-                    self._trace.heard(replica)
+            self.heard(replica.gauge, self._in_caller[replica].receive_values(wait=False))
         except EOFError:
-            process.peer.close()
-            if process.pid is None:
-                del self._processes[replica]
-                self._router.exited(replica)
-                if not self._closing:
-                    self._router.break_down(
-                        WorkerDied(f"the thread that feeds {self._label(replica)} has ended")
-                    )
-            elif not self._closing:
-                self._poller.later(_BUSY_GRACE_S, lambda: self._kill(process))
+            self._drop_fed(replica)
+            if not self._closing:
+                self._router.break_down(WorkerDied(f"the thread that feeds {self._label(replica)} has ended"))
+
+    def _drop_fed(self, replica: Replica) -> None:
+        self._in_caller[replica].close()
+        self._alive.pop(replica, None)
+        self._router.exited(replica)
 
     def _read_caller(self) -> None:
         try:
@@ -193,106 +156,45 @@ class Supervisor:
             elif not self._closing:
                 self._router.receive(self._router.caller, message)
                 if type(message) is Begin:
-                    self._poller.later(
-                        _STALE_GRACE_S, functools.partial(self._dismiss_stale, self._in_hand())
-                    )
+                    stale = {replica: _stale_order(replica) for replica in self._alive}
+                    self._poller.later(_STALE_GRACE_S, functools.partial(self._dismiss, stale))
 
-    def _in_hand(self) -> list[tuple[Process, int]]:
-        return [(p, id(r.orders[0])) for r, p in self._processes.items() if r.orders and r.orders[0].stale]
-
-    def _dismiss_stale(self, suspects: list[tuple[Process, int]]) -> None:
-        for process, _ in set(suspects) & set(self._in_hand()):
-            if self._arena.gauge(process.replica.gauge)[POSITION] >= 0:
-                process.dismissed = True
-                self._kill(process)
+    def _dismiss(self, stale: dict[Replica, int | None]) -> None:
+        for replica, order in stale.items():
+            if order and order == _stale_order(replica) and replica not in self._in_caller:
+                self.site.end(replica.gauge, spared=(IDLE, NO_ITEM, CLOSING))
 
     def _tick(self) -> None:
-        if os.getppid() != self._caller_pid:  # the link may outlive the caller, in a child that it forked
+        if (
+            os.getppid() != self._brief.caller_pid
+        ):  # the link may outlive the caller, in a child that it forked
             self._caller.close()
         self._router.commit_soon()
-        for process in self._processes.values():
-            process.closing_s += _TICK_S * process.replica.closing
-            if process.closing_s > _CLOSE_GRACE_S:
-                self._kill(process)
+        for replica in self._alive:
+            self._alive[replica] += _TICK_S * replica.closing
+            if self._alive[replica] > _CLOSE_GRACE_S:
+                self.site.end(replica.gauge)
         self._poller.later(_TICK_S, self._tick)
 
-    def _check_timeout(self, process: Process) -> None:
-        replica, timeout_s = process.replica, self._specs[process.replica.stage].options.timeout
-        if self._processes.get(replica) is not process or timeout_s is None:
-            return
-        gauge, now = self._arena.gauge(replica.gauge), time.monotonic()
-        reading = gauge[POSITION], gauge[BEATS], id(replica.orders[0]) if replica.orders else 0
-        if reading != process.reading:
-            process.reading, process.reading_since = reading, now
-        elif now - process.reading_since >= timeout_s and self._router.item_in_hand(replica, reading[0]):
-            process.timed_out_at = reading[0]
-            self._kill(process)
-        self._poller.later(min(1.0, max(0.01, timeout_s / 10)), lambda: self._check_timeout(process))
-
-    def _kill(self, process: Process) -> None:
-        if process.pid is not None and self._processes.get(process.replica) is process:
-            os.kill(process.pid, signal.SIGKILL)
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-
-    def _reap(self) -> None:
-        self._exits.socket.recv(4096)
-        with contextlib.suppress(ChildProcessError):
-            while exited := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                process = next((p for p in self._processes.values() if p.pid == exited.si_pid), None)
-                if process is not None:
-                    self._kill(process)  # its group, while the id is still its own
-                _, status = os.waitpid(exited.si_pid, 0)
-                if process is not None:
-                    self._bury(process, os.waitstatus_to_exitcode(status))
-
-    def _bury(self, process: Process, code: int) -> None:
-        router, replica = self._router, process.replica
-        with contextlib.suppress(EOFError):
-            while process.peer.is_open and process.peer.has_data():
-                for message in process.peer.receive(wait=False):
-                    router.receive(replica, message)
-        process.peer.close()
-        last_words = process.take_log().strip()
-        os.close(process.crash_log)
-        del self._processes[replica]
-        if self._closing or router.broken is not None:
-            router.exited(replica)
-        elif replica.closing or process.dismissed:
-            router.counts[replica.stage].recycles += 1
-            router.exited(replica)
-            self._start(replica)
-        else:
-            self._recover(process, code, last_words)
-
-    def _recover(self, process: Process, code: int, last_words: str) -> None:
-        router, replica = self._router, process.replica
-        position = self._arena.gauge(replica.gauge)[POSITION]
-        timed_out = process.timed_out_at == position
-        death = Death(
-            code,
-            position if router.item_in_hand(replica, position) else None,
-            idle=position == IDLE,
-            timed_out=timed_out,
-            progress=replica.progress,
-            lifetime_s=time.monotonic() - process.born,
-        )
+    def _recover(self, replica: Replica, exit: Exit) -> None:
+        router, record, position = self._router, self._records[replica], exit.position
+        in_hand = position if router.item_in_hand(replica, position) else None
+        death = Death(exit.code, in_hand, position == IDLE, exit.timed_out, replica.progress, exit.lifetime_s)
         timeout_s = self._specs[replica.stage].options.timeout
-        text = f"{self._label(replica)} " + (
-            f"took longer than timeout={timeout_s}" if timed_out else str(death)
-        )
-        text += "" if position < 0 else f" on item {position}"
-        details = f"\n{last_words}" if last_words else ""
+        cause = f"took longer than timeout={timeout_s}" if exit.timed_out else death
+        text = f"{self._label(replica)} {cause}" + ("" if position < 0 else f" on item {position}")
+        details = f"\n{exit.last_words}" if exit.last_words else ""
         if self._trace is not None:
             self._trace.note(replica, text)
-        restart = self._records[replica].judge(death)
+        restart = record.judge(death)
         if restart is not None and restart.condemn:
-            router.condemn(replica, position, (ItemTimeout if timed_out else WorkerDied)(text + details))
-        replica.suspect = self._records[replica].is_suspect and not timed_out
+            router.condemn(replica, position, (ItemTimeout if exit.timed_out else WorkerDied)(text + details))
+        replica.suspect = record.is_suspect and not exit.timed_out
         router.exited(replica)
         if restart is None:
-            deaths = self._records[replica].deaths
-            router.break_down(WorkerDied(f"{text}, and has died {deaths} times without progress{details}"))
+            router.break_down(
+                WorkerDied(f"{text}, and has died {record.deaths} times without progress{details}")
+            )
             return
         router.counts[replica.stage].restarts += 1
         router.post(router.caller, Restarted(f"{text}; restarting it"))
@@ -301,61 +203,59 @@ class Supervisor:
     def _close(self) -> None:
         self._closing = True
         self._router.abandon()
-        for replica in self._processes:
+        for replica in self._alive:
             self._router.post(replica, Close())
         self._poller.later(_BUSY_GRACE_S, functools.partial(self._hurry, time.monotonic()))
 
     def _hurry(self, since: float) -> None:
         """End the interceptors that are still inside a call, and at the deadline those inside `close`."""
         waited_s = time.monotonic() - since
-        for replica, process in list(self._processes.items()):
-            position = self._arena.gauge(replica.gauge)[POSITION]
+        for replica in list(self._alive):
             # A gauge also reads IDLE during a backoff, or while another thread's call holds the GIL.
-            deaf = position == IDLE and replica.orders and waited_s > _STALE_GRACE_S
-            if (
-                waited_s > _CLOSE_GRACE_S
-                or position not in (CLOSING, IDLE)
-                or deaf
-                or _is_stopped(process.pid)
-            ):
-                self._kill(process)
-                if process.pid is None:
-                    process.peer.close()
-                    del self._processes[replica]
-                    self._router.exited(replica)
+            deaf = replica.orders and waited_s > _STALE_GRACE_S
+            spared = () if waited_s > _CLOSE_GRACE_S else (CLOSING,) if deaf else (CLOSING, IDLE)
+            if replica not in self._in_caller:
+                self.site.end(replica.gauge, spared)
+            elif self._arena.gauge(replica.gauge)[POSITION] not in spared:
+                self._drop_fed(replica)
         self._poller.later(_BUSY_GRACE_S, functools.partial(self._hurry, since))
 
+    def _take_leave(self) -> None:
+        self._close_trace()
+        with contextlib.suppress(OSError):
+            self._caller.socket.sendall(self._caller.unsent + pack_messages([Closed(self._router.broken)]))
+        self._caller.close()
+
+    def _close_trace(self) -> None:
+        if self._trace is not None:
+            self._trace.close()
+            self._trace = None
+
     def _label(self, replica: Replica) -> str:
-        spec = self._specs[replica.stage]
-        return (f"worker {replica.index} of " if spec.options.replicas > 1 else "") + f"node {spec.name!r}"
+        return self._specs[replica.stage].label(replica.index)
 
 
-def _is_stopped(pid: int | None) -> bool:
-    return (
-        pid is not None
-        and os.waitid(os.P_PID, pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
-    )
+def _stale_order(replica: Replica) -> int | None:
+    """If the replica is at work for an epoch that is over: something to know that order by."""
+    return id(replica.orders[0]) if replica.orders and replica.orders[0].stale else None
 
 
-def main(link: int, control: int, output: int, arena: int, caller_pid: int, *inherited: int) -> None:
-    system.name_process("headrace")
-    system.adopt_orphans()
-    for fd in (link, control, output, arena, *inherited):
-        os.set_inheritable(fd, False)
-    if sys.stdout is not None:
-        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    try:
-        supervisor = Supervisor(
-            socket.socket(fileno=link),
-            socket.socket(fileno=control),
-            socket.socket(fileno=output),
-            Arena(arena),
-            caller_pid,
-        )
-    except (EOFError, ConnectionError):
-        return
-    try:
-        supervisor.run()
-    finally:
-        supervisor.kill_all()
-    os._exit(0)
+def main(link: int, questions: int, output: int, arena: int, last_words: int, *inherited: int) -> None:
+    """An error that ends the job is left in the file `last_words`."""
+    with (
+        become_parent(link, questions, output, arena, last_words, *inherited),
+        contextlib.ExitStack() as stack,
+    ):
+        connection, prints = socket.socket(fileno=link), socket.socket(fileno=output)
+        signal.signal(signal.SIGUSR1, lambda *_: ask_for_dump(prints))
+        try:
+            brief: Brief = Link(connection).receive_value()
+        except (EOFError, ConnectionError):
+            return
+        sys.argv = brief.launch.argv
+        try:
+            supervisor = Supervisor(brief, connection, prints, Arena(arena))
+            stack.callback(supervisor.site.close)
+            supervisor.run(socket.socket(fileno=questions))
+        except HeadraceError as error:
+            os.write(last_words, pickle.dumps(error))

@@ -52,8 +52,11 @@ class Dispatcher:
             if any(replica.retiring or len(replica.orders) > depth for replica in self._replicas):
                 return None
             return self._replicas[0]
-        best = None
-        for replica in self._replicas:
+        best, replicas = None, self._replicas
+        if replicas[0].host and self._inlets and self._inlets[0].runs:  # of equals, one beside the frame
+            host = self._inlets[0].runs[0].frames[0].region.host
+            replicas = sorted(replicas, key=lambda replica: replica.host != host)
+        for replica in replicas:
             if (
                 len(replica.orders) < depth
                 and replica.is_available

@@ -17,6 +17,8 @@ class Replica:
         self.stage = stage
         self.index = index
         self.gauge = gauge
+        self.host = ""
+        """On a cluster, where it runs."""
         self.window_bytes = window_bytes
         self._wake = wake
         self.mail: list[Message] = []

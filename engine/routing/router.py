@@ -60,6 +60,8 @@ class Router:
         self.mailed: dict[Replica, None] = {}
         """The replicas with mail to deliver."""
 
+        self.on_unused: Callable[[int], None] = lambda region: None
+        """Told of each region that is given up."""
         self._unused_regions: list[int] = []
         self._new_regions = itertools.count(1)
         gauges = itertools.count()
@@ -99,6 +101,7 @@ class Router:
     def started(self, replica: Replica) -> Seat:
         """A new interceptor takes the replica's place."""
         replica.region = self._region()
+        replica.region.host = replica.host
         if self.running:
             self.stages[replica.stage].seat(replica)
             self.wake(replica.stage)
@@ -227,6 +230,7 @@ class Router:
             stats[spec.name] = NodeStats(
                 workers=sum(not replica.dormant for replica in replicas),
                 is_source=not spec.inlets,
+                hosts=tuple(replica.host for replica in replicas if replica.host and not replica.dormant),
                 total=None if spec.inlets else spec.limit,
                 queued=sum(edge.queued for edge in self.stages[number].intake.edges) if self.stages else 0,
                 unread_bytes=unread,
@@ -236,10 +240,11 @@ class Router:
         return stats
 
     def _region(self) -> Region:
-        unused, discard = self._unused_regions, self._arena.discard
+        unused, discard, on_unused = self._unused_regions, self._arena.discard, self.on_unused
 
         def give_up(number: int) -> None:
             discard(number)
+            on_unused(number)
             unused.append(number)
 
         return Region(unused.pop() if unused else next(self._new_regions), give_up)

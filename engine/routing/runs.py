@@ -25,6 +25,7 @@ class Region:
 
     def __init__(self, number: int, on_unused: Callable[[int], None]) -> None:
         self.number = number
+        self.host = ""
         self.freed: list[int] = []
         """Offsets of frames that the writer may reuse, and has not been told of."""
         self.freed_bytes = 0

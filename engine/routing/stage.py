@@ -52,6 +52,7 @@ class Counts:
     restarts: int = 0
     recycles: int = 0
     dead_letters: int = 0
+    remote_bytes: int = 0
 
 
 class Surroundings(Protocol):

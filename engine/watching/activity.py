@@ -1,12 +1,8 @@
 """Where each replica's time goes, found by sampling the router's state: nothing is counted for an item or a frame."""
 
-import contextlib
 import dataclasses
-import mmap
-import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 
 from ..messages import BEGIN, WORK
 from ..plan import CALLER, Spec
@@ -14,7 +10,7 @@ from ..routing.edge import Edge
 from ..routing.replica import Replica
 from ..routing.router import Router
 from ..routing.stage import ENDED, Stage
-from ..stats import BLOCKED, BUSY, FINISHED, STARTING, STARVED, Sample, shares
+from ..stats import BLOCKED, BUSY, FINISHED, STARTING, STARVED, Sample, Vitals, shares
 
 _PERIOD_S = 0.02
 
@@ -92,7 +88,7 @@ class Meter:
         for replica, activity in doing:
             self._times[replica][activity] += elapsed_s
 
-    def sample(self, pids: Mapping[Replica, int]) -> Sample:
+    def sample(self, seen: Mapping[Replica, Vitals]) -> Sample:
         router, specs = self._router, self._router.plan.specs
         names = [*(spec.name for spec in specs), CALLER]
         times = {
@@ -102,6 +98,8 @@ class Meter:
         stages = router.stages[: len(specs)]
         done = fractions(specs, [_input_of(stage) for stage in stages]) if stages else [None] * len(specs)
         nodes = router.stats()
+        for replica, vitals in seen.items():
+            self._note_cpu(replica, vitals)
         for number, spec in enumerate(specs):
             replicas, share = router.replicas[number], shares(times[spec.name])
             nodes[spec.name] = dataclasses.replace(
@@ -111,22 +109,15 @@ class Meter:
                 starved=share[STARVED],
                 blocked=share[BLOCKED],
                 fill=max(map(_fill, stages[number].intake.edges), default=0.0) if stages else 0.0,
-                private_bytes=sum(self._probe(each, pids[each]) for each in replicas if each in pids),
+                private_bytes=sum(seen[each].private_bytes for each in replicas if each in seen),
                 cpu_s=sum(self._cpu_s[replica] for replica in replicas),
             )
         return Sample(nodes, times, self._running_s)
 
-    def _probe(self, replica: Replica, pid: int) -> int:
-        """Note the CPU time of the process, and return its private memory."""
-        with contextlib.suppress(OSError):
-            user, kernel = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[11:13]
-            cpu_s = (int(user) + int(kernel)) / os.sysconf("SC_CLK_TCK")
-            seen_pid, seen_s = self._cpu_seen.get(replica, (pid, 0.0))
-            self._cpu_s[replica] += cpu_s - (seen_s if seen_pid == pid else 0.0)
-            self._cpu_seen[replica] = pid, cpu_s
-            _, resident, shared, *_ = Path(f"/proc/{pid}/statm").read_bytes().split()
-            return (int(resident) - int(shared)) * mmap.PAGESIZE
-        return 0
+    def _note_cpu(self, replica: Replica, vitals: Vitals) -> None:
+        seen_pid, seen_s = self._cpu_seen.get(replica, (vitals.pid, 0.0))
+        self._cpu_s[replica] += max(0.0, vitals.cpu_s - (seen_s if seen_pid == vitals.pid else 0.0))
+        self._cpu_seen[replica] = vitals.pid, vitals.cpu_s
 
 
 class Sampler(Meter):
@@ -146,10 +137,10 @@ class Sampler(Meter):
             self._asleep_on = None
             self._set_timer()
 
-    def sample(self, pids: Mapping[Replica, int]) -> Sample:
+    def sample(self, seen: Mapping[Replica, Vitals]) -> Sample:
         if self._asleep_on is not None:
             self.credit(self._asleep_on)
-        return super().sample(pids)
+        return super().sample(seen)
 
     def _set_timer(self) -> None:
         jitter = time.perf_counter_ns() % 997 / 997  # so as not to fall into step with the job

@@ -17,7 +17,7 @@ from ..pickling import Classes
 from ..routing.replica import Replica
 from ..routing.router import Router
 from ..routing.runs import Run, Selection
-from ..stats import BLOCKED, BUSY, STARTING, STARVED
+from ..stats import BLOCKED, BUSY, STARTING, STARVED, Vitals
 from .activity import activities
 
 _DOING = {BLOCKED: "waits for room on its output", STARVED: "waits for input", STARTING: "is starting"}
@@ -49,16 +49,18 @@ class Sighting:
     """As `faulthandler` writes them."""
 
 
-def sight(
-    router: Router, arena: Arena, pids: Mapping[Replica, int]
-) -> tuple[dict[Replica, Sighting], list[Run]]:
-    """All but the stacks, and the runs to hold on to while the caller reads the items."""
-    sightings, held, doing = {}, [], dict(activities(router))
+def is_at_work(replica: Replica) -> bool:
+    return bool(replica.orders) and replica.blocked is None
+
+
+def sight(router: Router, arena: Arena, seen: Mapping[Replica, Vitals]) -> tuple[list[Sighting], list[Run]]:
+    """Also gives the runs to hold on to while the caller reads the items. What is not `seen` runs in the caller."""
+    sightings, held, doing = [], [], dict(activities(router))
     for replica in router.interceptors():
         if replica.dormant:
             continue
-        spec, position = router.plan.specs[replica.stage], arena.gauge(replica.gauge)[POSITION]
-        at_work = bool(replica.orders) and replica.blocked is None
+        spec, at_work = router.plan.specs[replica.stage], is_at_work(replica)
+        pid, position, _, _, stacks = seen.get(replica, Vitals(0, arena.gauge(replica.gauge)[POSITION], 0, 0))
         text, columns = _DOING.get(doing.get(replica, BUSY), "is idle"), []
         if at_work:
             first = replica.orders[0]
@@ -75,8 +77,8 @@ def sight(
                     columns = [column.unleased()[index : index + 1] for column in part.columns]
         held += columns
         selections = tuple(column.selection() for column in columns)
-        label = (f"worker {replica.index} of " if spec.options.replicas > 1 else "") + f"node {spec.name!r}"
-        sightings[replica] = Sighting(replica.stage, label, pids.get(replica, 0), text, at_work, selections)
+        label = spec.label(replica.index)
+        sightings.append(Sighting(replica.stage, label, pid, text, at_work, selections, stacks))
     return sightings, held
 
 

@@ -14,6 +14,7 @@ from ..messages import COMMIT, FINISH, SNAPSHOT, WORK, Restarted
 from ..routing.replica import Replica
 from ..routing.router import Router
 from ..stats import BLOCKED, BUSY, STARTING
+from .activity import activities
 
 _ACTIVITIES = {BLOCKED: "blocked", STARTING: "starting"}
 """Waiting for input is a gap."""
@@ -49,6 +50,9 @@ class Trace:
         if now - self._counted_at >= _COUNT_US:
             self._count(now)
             self._flush()
+
+    def follow_router(self) -> None:
+        self.follow(activities(self._router))
 
     def heard(self, replica: Replica) -> None:
         """After each of its messages, since several orders may end in one turn."""

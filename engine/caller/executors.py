@@ -1,0 +1,87 @@
+"""The ways to run a graph: in the calling thread, in processes on this machine, or in processes on a Ray cluster."""
+
+import dataclasses
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+from .. import system
+from ..errors import GraphError
+from ..pickling import Classes
+from ..placement import devices_of, hosts_allowed, place, this_machine
+from ..plan import Plan, Step
+from .inline import InlineSession
+from .launch import Brief, ClusterOptions, prepare
+from .local import LocalSession
+from .session import Session
+
+
+class Executor:
+    """Makes every check that can be made before anything starts, and then opens sessions."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        steps: list[Step],
+        classes: Classes,
+        inline: bool,
+        name: str,
+        address: str | None,
+        attributes: Path | None,
+    ) -> None:
+        _check(inline, name, address)
+        self._plan, self._steps, self._classes = plan, steps, classes
+        self._on_ray, self._address, self._attributes = name == "ray", address, attributes
+        self._segments: dict[int, object] = {}
+        self._launch = None if inline else prepare(plan, steps, classes, self._segments)
+        self.inline = inline
+        self.lost_hosts: set[str] = set()
+        if self._launch is None:
+            hosts_allowed(plan, [this_machine()], attributes)
+        elif not self._on_ray:
+            here = this_machine()
+            devices = devices_of(place(plan, [here], attributes), {here: system.visible_gpus()})
+            self._launch = dataclasses.replace(self._launch, devices=devices)
+
+    def open(
+        self, epoch: int, seed: int, trace: str | None, fences: list[int], folders: list[Path]
+    ) -> Session:
+        """All processes on this machine hold the `fences`, and all hosts must see the `folders`."""
+        if self._launch is None:
+            return InlineSession(self._plan, self._steps, self._classes, epoch, seed, trace)
+        cluster = self._cluster(folders) if self._on_ray else None
+        brief = Brief(self._launch, epoch, seed, trace, list(self._segments), cluster)
+        return LocalSession(brief, self._steps, self._classes, fences)
+
+    def _cluster(self, folders: list[Path]) -> ClusterOptions:
+        address, runtime_env, ray = self._address, None, sys.modules.get("ray")
+        if address is None and ray is not None and ray.is_initialized():
+            context = ray.get_runtime_context()
+            address, runtime_env = context.gcs_address, dict(context.runtime_env)
+        shared = [*folders, *(folder for step in self._steps for folder in step.node.shared_folders)]
+        return ClusterOptions(
+            address,
+            runtime_env,
+            self._attributes,
+            list(map(os.fspath, shared)),
+            frozenset(self.lost_hosts),
+            dict(os.environ),
+        )
+
+
+def _check(inline: bool, name: str, address: str | None) -> None:
+    if name not in ("local", "ray"):
+        raise GraphError(f"executor must be 'local' or 'ray', not {name!r}")
+    if name == "local":
+        if address is not None:
+            raise GraphError("address is that of a Ray cluster, so it needs the executor 'ray'")
+    elif inline:
+        raise GraphError("inline runs in the calling process, so it cannot have the executor 'ray'")
+    elif importlib.util.find_spec("ray") is None:
+        raise GraphError("the executor 'ray' needs Ray: pip install 'headrace[ray]'")
+    elif (address or os.environ.get("RAY_ADDRESS", "")).startswith("ray://"):
+        raise GraphError(
+            "a ray:// address is for Ray Client, but the caller must run on a host of the cluster: "
+            "start it there, as `ray job submit` does"
+        )

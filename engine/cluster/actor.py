@@ -1,0 +1,83 @@
+"""The carrier on a host, which Ray runs as an actor. It owns the host's arena and process, and moves their bytes.
+
+Its methods run on several threads. Any call may come twice, since one that seemed to fail may have run, and
+deliveries may overtake each other.
+"""
+
+import os
+import select
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy.typing as npt
+
+from ..caller.launch import Launch
+from ..memory import sharing
+from ..memory.arena import Arena
+from ..request_ids import RecentRequestIds
+from .host import HostProcess, Surroundings
+from .parcels import Parcel, Want, gather, scatter
+
+_REMEMBERED_DELIVERIES = 100_000
+_LISTEN_MS = 5000
+_NEWS_BYTES = 1 << 20
+
+
+class HostCarrier:
+    def __init__(self) -> None:
+        self._arena = Arena()
+        self._process: HostProcess | None = None
+        self._delivering, self._listening = threading.Lock(), threading.Lock()
+        self._delivered = RecentRequestIds(_REMEMBERED_DELIVERIES)
+        self._early: dict[int, tuple[list[int], bytes, tuple[Parcel, ...]]] = {}
+        self._next = 0
+        self._last_news: tuple[int, bytes | None] = (0, b"")
+
+    def survey(self, paths: Sequence[str]) -> tuple[list[str], list[str]]:
+        """The GPUs that Ray has granted, and those of the paths that do not exist here."""
+        import ray
+
+        return list(map(str, ray.get_gpu_ids())), [path for path in paths if not os.path.exists(path)]
+
+    def open(self, launch: Launch, segments: dict[int, npt.NDArray[Any]], surroundings: Surroundings) -> None:
+        with self._delivering:
+            if self._process is None:
+                copies = {theirs: sharing.new_segment(len(data)) for theirs, data in segments.items()}
+                for theirs, (_, copy) in copies.items():
+                    copy[:] = segments[theirs]
+                ours = {theirs: fd for theirs, (fd, _) in copies.items()}
+                self._process = HostProcess(launch, self._arena, ours, surroundings)
+
+    def read(self, wants: list[Want]) -> Parcel:
+        return gather(self._arena, wants)
+
+    def deliver(self, request_id: int, number: int, unused: list[int], mail: bytes, *parcels: Parcel) -> None:
+        """In the order of `number`: give up the `unused` regions, store the frames, and pass on the mail."""
+        assert self._process is not None
+        with self._delivering:
+            if self._delivered.add(request_id):
+                self._early[number] = unused, mail, parcels
+            while self._next in self._early:
+                unused, mail, parcels = self._early.pop(self._next)
+                self._next += 1
+                for region in unused:
+                    self._arena.discard(region)
+                for parcel in parcels:
+                    scatter(self._arena, parcel)
+                self._process.socket.sendall(mail)
+
+    def listen(self, request_id: int) -> bytes | None:
+        """The next bytes from the host's process, which may be none; None if it has died."""
+        assert self._process is not None
+        with self._listening:
+            if request_id != self._last_news[0]:
+                poll = select.poll()
+                poll.register(self._process.socket, select.POLLIN)
+                news = self._process.socket.recv(_NEWS_BYTES) or None if poll.poll(_LISTEN_MS) else b""
+                self._last_news = request_id, news
+            return self._last_news[1]
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._process.close()

@@ -1,0 +1,160 @@
+"""The way from the supervisor to each host: frames first, then the mail that names them, in order.
+
+Calls to Ray wait on threads of their own. Those never touch the router's objects, whose memory is freed by
+reference counts: each hands its outcome back to the event loop.
+"""
+
+import collections
+import contextlib
+import functools
+import itertools
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import ray
+from ray.exceptions import ActorUnavailableError, RayError
+
+from ..errors import HostLost
+from ..memory.arena import Arena
+from ..processes.link import pack
+from ..processes.poller import Handoff, Peer
+from ..request_ids import RecentRequestIds, unique_request_id
+from ..routing.runs import Frame
+from .parcels import Want, gather, scatter
+
+_UNDER_WAY = 3
+"""Deliveries to one host. What comes meanwhile is gathered into the next."""
+_REMEMBERED_FRAMES = 4096
+_PATIENCE_S = 30.0
+_RETRY_S = 0.1
+
+
+def insist(
+    host: str, call: Callable[[], Any], first: Any = None, on: type[Exception] = ActorUnavailableError
+) -> Any:
+    """The result of a call to an actor, which is made again after such an error. `first` is one already made."""
+    deadline = None
+    while True:
+        try:
+            return ray.get(call() if first is None else first)
+        except RayError as error:
+            first, deadline = None, deadline or time.monotonic() + _PATIENCE_S
+            if not isinstance(error, on) or time.monotonic() > deadline:
+                raise HostLost(host, " ".join(str(error).split())) from None
+            time.sleep(_RETRY_S)
+
+
+class Route:
+    """Gathers what is to go to one host, and sends it at each `flush`."""
+
+    def __init__(self, name: str, actor: Any, arena: Arena, soon: Handoff) -> None:
+        self.name, self.actor = name, actor
+        self._arena, self._soon = arena, soon
+        self._threads = ThreadPoolExecutor(_UNDER_WAY)
+        self._under_way: dict[int, list[Frame]] = {}
+        self._numbers = itertools.count()
+        self._copied = RecentRequestIds(_REMEMBERED_FRAMES)
+        self._held: list[Frame] = []
+        self._wants: dict[Route, list[Want]] = {}
+        self.calls: list[tuple[Any, ...]] = []
+        """For the host's crew."""
+
+    def fetch(self, source: "Route", frame: Frame, items: Any) -> int:
+        """Have these items of another host's frame arrive before the next calls. Returns about how many bytes."""
+        serial, _, _, length = frame.ref
+        if not self._copied.add(serial) and frame.size == length:
+            return 0
+        self._held.append(frame)
+        self._wants.setdefault(source, []).append((frame.ref, items))
+        return length + max(0, frame.size - length) * len(items) // frame.count
+
+    def parcel(self, wants: list[Want]) -> Any:
+        """Frames from this host, or a reference to them."""
+        return self.actor.read.remote(wants)
+
+    def _launch(self, number: int, work: Callable[[dict["Route", list[Want]]], object]) -> None:
+        self._under_way[number], wants, self._held, self._wants = self._held, self._wants, [], {}
+        self._threads.submit(work, wants).add_done_callback(
+            lambda outcome: self._soon(lambda: self._landed(number, outcome.result()))
+        )
+
+    def _landed(self, number: int, _: object) -> None:
+        del self._under_way[number]
+
+
+class Away(Route):
+    """To the actor on another host."""
+
+    def __init__(self, name: str, actor: Any, arena: Arena, soon: Handoff, news: socket.socket) -> None:
+        """What the host's process says is written to `news`."""
+        super().__init__(name, actor, arena, soon)
+        self.unused: list[int] = []
+        """Regions of which it may hold copies that are of no more use."""
+        threading.Thread(target=self._listen, args=(news,), daemon=True).start()
+
+    def flush(self) -> None:
+        if (self.calls or self.unused) and len(self._under_way) < _UNDER_WAY:
+            number = next(self._numbers)
+            head = unique_request_id(), number, self.unused, pack(self.calls)
+            self.calls, self.unused = [], []
+            self._launch(number, functools.partial(self._deliver, head))
+
+    def _deliver(self, head: tuple[Any, ...], wants: dict[Route, list[Want]]) -> None:
+        """Ray takes the parcels straight from their hosts to this one. If one is lost, its listener says which."""
+
+        def call() -> Any:
+            return self.actor.deliver.remote(*head, *(source.parcel(each) for source, each in wants.items()))
+
+        insist(self.name, call, on=RayError)
+
+    def _listen(self, news: socket.socket) -> None:
+        with news, contextlib.suppress(OSError):
+            try:
+                while True:
+                    call = functools.partial(self.actor.listen.remote, unique_request_id())
+                    if (data := insist(self.name, call)) is None:
+                        return
+                    news.sendall(data)
+            except HostLost as error:
+                self._soon(functools.partial(_raise, error))
+                news.recv(1)  # the socket's end would tell of the loss too, but without the cause
+
+
+class Home(Route):
+    """To the supervisor's own host, where the caller is too. They share its arena, and need Ray only for frames."""
+
+    def __init__(self, name: str, actor: Any, arena: Arena, soon: Handoff) -> None:
+        super().__init__(name, actor, arena, soon)
+        self.crew: Peer | None = None
+        self.actions: list[Callable[[], object]] = []
+        """To be done once the frames are here."""
+        self._waiting: collections.deque[tuple[int, list[Callable[[], object]]]] = collections.deque()
+
+    def parcel(self, wants: list[Want]) -> Any:
+        return gather(self._arena, wants)
+
+    def flush(self) -> None:
+        if (self.calls or self.actions) and len(self._under_way) < _UNDER_WAY:
+            if self.calls and self.crew is not None:
+                self.actions.append(functools.partial(self.crew.write, pack(self.calls)))
+            number = next(self._numbers)
+            self._waiting.append((number, self.actions))
+            self.calls, self.actions = [], []
+            if self._wants:
+                self._launch(number, self._collect)
+        while self._waiting and self._waiting[0][0] not in self._under_way:
+            for action in self._waiting.popleft()[1]:
+                action()
+
+    def _collect(self, wants: dict[Route, list[Want]]) -> None:
+        calls = {source: functools.partial(source.parcel, each) for source, each in wants.items()}
+        for source, first in {source: call() for source, call in calls.items()}.items():
+            scatter(self._arena, insist(source.name, calls[source], first, on=RayError))
+
+
+def _raise(error: Exception) -> None:
+    raise error

@@ -1,0 +1,185 @@
+"""The interceptors of one machine: forking them, carrying their messages, timing them out, and ending them.
+
+A crew knows a process by the number of its gauge, and decides nothing about the job. Its own process runs no user
+code and has one thread, so forking it is safe. Each interceptor leads a process group, which ends with it.
+"""
+
+import contextlib
+import functools
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy.random  # noqa: F401 - loaded once, for all interceptors
+
+from .. import system
+from ..caller.launch import Launch
+from ..memory.arena import BEATS, NO_ITEM, POSITION, Arena
+from ..messages import Seat
+from ..stats import Vitals
+from . import stacks
+from .child import run_child
+from .poller import Peer, Poller
+
+_EXIT_GRACE_S = 0.5
+"""For a process that has closed its socket."""
+
+
+class Exit(NamedTuple):
+    code: int
+    """The exit status, or minus the signal's number."""
+    position: int
+    """What its gauge showed."""
+    timed_out: bool
+    dismissed: bool
+    """It was killed by `end`."""
+    lifetime_s: float
+    last_words: str
+
+
+class Listener(Protocol):
+    def heard(self, gauge: int, batches: list[Any]) -> None: ...
+
+    def exited(self, gauge: int, exit: Exit) -> None:
+        """The process is gone for certain, and all that it said has been heard."""
+
+
+@dataclass(eq=False)
+class _Process:
+    gauge: int
+    peer: Peer
+    pid: int
+    log: stacks.CrashLog
+    born: float = field(default_factory=time.monotonic)
+    timed_out_at: int | None = None
+    dismissed: bool = False
+    gone: bool = False
+
+
+class Crew:
+    def __init__(
+        self, launch: Launch, arena: Arena, poller: Poller, output: socket.socket, listener: Listener
+    ) -> None:
+        self._launch, self._arena, self._poller = launch, arena, poller
+        self._output, self._listener = output, listener
+        self._processes: dict[int, _Process] = {}
+        exits, self._exit_notice = socket.socketpair()
+        self._exit_notice.setblocking(False)
+        self._exits = Peer(poller, exits, self._reap)
+        signal.set_wakeup_fd(self._exit_notice.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        for question in (stacks.ASK, stacks.INSIST):  # for a child that is asked before it can answer
+            signal.signal(question, signal.SIG_IGN)
+
+    def start(self, seat: Seat) -> None:
+        self._arena.gauge(seat.gauge)[POSITION] = NO_ITEM
+        ours, theirs = socket.socketpair()
+        log, parent = stacks.CrashLog(), os.getpid()
+        if (pid := os.fork()) == 0:
+            self._leave_behind(ours)
+            run_child(self._launch, seat, self._arena, theirs, log.fd, parent, self._output)
+        theirs.close()
+        peer = Peer(self._poller, ours, functools.partial(self._read, seat.gauge))
+        process = self._processes[seat.gauge] = _Process(seat.gauge, peer, pid, log)
+        spec = self._launch.plan.specs[seat.stage]
+        if spec.options.timeout is not None and not spec.is_async:
+            self._check_timeout(process, spec.options.timeout, None, 0.0)
+
+    def send(self, gauge: int, data: bytes) -> None:
+        if (process := self._processes.get(gauge)) is not None:
+            process.peer.write(data)
+
+    def end(self, gauge: int, spared: Collection[int] = ()) -> None:
+        """Kill the process, unless it runs and its gauge shows one of the `spared` values."""
+        process = self._processes.get(gauge)
+        if process and (self._arena.gauge(gauge)[POSITION] not in spared or _is_stopped(process.pid)):
+            process.dismissed = True
+            self._kill(process)
+
+    def look(self, with_stacks: Collection[int], then: Callable[[dict[int, Vitals]], object]) -> None:
+        """Report on every process, by gauge."""
+        vitals = {
+            gauge: Vitals(process.pid, self._arena.gauge(gauge)[POSITION], *system.usage(process.pid))
+            for gauge, process in self._processes.items()
+        }
+
+        def report(texts: dict[int, str]) -> None:
+            then({gauge: each._replace(stacks=texts.get(each.pid, "")) for gauge, each in vitals.items()})
+
+        asked = {each.pid: each.log for gauge, each in self._processes.items() if gauge in with_stacks}
+        stacks.collect(asked, self._poller.later, report)
+
+    def close(self) -> None:
+        for process in self._processes.values():
+            self._kill(process)
+        for process in self._processes.values():
+            os.waitpid(process.pid, 0)
+
+    def _leave_behind(self, ours: socket.socket) -> None:
+        """In a new child: close the parent's descriptors."""
+        signal.set_wakeup_fd(-1)
+        ours.close()
+        self._exit_notice.close()
+        for process in self._processes.values():
+            process.log.close()
+        self._poller.close_sockets()
+
+    def _read(self, gauge: int) -> None:
+        process = self._processes[gauge]
+        try:
+            self._listener.heard(gauge, process.peer.receive_values(wait=False))
+        except EOFError:
+            process.peer.close()
+            self._poller.later(_EXIT_GRACE_S, functools.partial(self._kill, process))
+
+    def _check_timeout(self, process: _Process, timeout_s: float, last: object, since: float) -> None:
+        if process.gone:
+            return
+        gauge, now = self._arena.gauge(process.gauge), time.monotonic()
+        position, _ = reading = gauge[POSITION], gauge[BEATS]
+        if reading != last:
+            since = now
+        elif position >= 0 and now - since >= timeout_s:
+            process.timed_out_at = position
+            self._kill(process)
+        again = functools.partial(self._check_timeout, process, timeout_s, reading, since)
+        self._poller.later(min(1.0, max(0.01, timeout_s / 10)), again)
+
+    def _kill(self, process: _Process) -> None:
+        if not process.gone:
+            os.kill(process.pid, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+    def _reap(self) -> None:
+        self._exits.socket.recv(4096)
+        with contextlib.suppress(ChildProcessError):
+            while exited := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                process = next((p for p in self._processes.values() if p.pid == exited.si_pid), None)
+                if process is not None:
+                    self._kill(process)  # its group, while the id is still its own
+                _, status = os.waitpid(exited.si_pid, 0)
+                if process is not None:
+                    self._bury(process, os.waitstatus_to_exitcode(status))
+
+    def _bury(self, process: _Process, code: int) -> None:
+        process.gone = True
+        while process.peer.is_open and process.peer.has_data():
+            self._read(process.gauge)
+        process.peer.close()
+        last_words = process.log.take().strip()
+        process.log.close()
+        del self._processes[process.gauge]
+        position, lifetime_s = self._arena.gauge(process.gauge)[POSITION], time.monotonic() - process.born
+        timed_out = process.timed_out_at == position
+        self._listener.exited(
+            process.gauge, Exit(code, position, timed_out, process.dismissed, lifetime_s, last_words)
+        )
+
+
+def _is_stopped(pid: int) -> bool:
+    return os.waitid(os.P_PID, pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
