@@ -103,7 +103,10 @@ def find_files(owner: str, paths: Paths, compression: str | None) -> list[InputF
 
 def _expand(owner: str, path: str) -> list[str]:
     if os.path.isdir(path):
-        names, problem = list(_walk(path)), f"the folder {path} holds no files"
+        names = list(_walk(path))
+        problem = (
+            f"the folder {path} holds no files (a sink that got no rows leaves none, unless empty_file=True)"
+        )
     elif os.path.exists(path):
         return [path]
     else:

@@ -39,6 +39,7 @@ class SinkOptions(NodeOptions, total=False):
     overwrite: bool
     rows_per_file: int | None
     bytes_per_file: int
+    empty_file: bool
 
 
 class Encoded(NamedTuple):
@@ -80,6 +81,7 @@ class FileSink(Node[Any, Any]):
         overwrite: bool = False,
         rows_per_file: int | None = None,
         bytes_per_file: int = 128 << 20,
+        empty_file: bool = False,
         **options: Unpack[NodeOptions],
     ) -> None:
         options.setdefault("borrow", True)
@@ -92,6 +94,7 @@ class FileSink(Node[Any, Any]):
         self.folder = Path(folder).expanduser().absolute()
         self.shared_folders = (self.folder,)
         self._overwrite = overwrite
+        self._wants_a_file = empty_file
         self._most_rows = (
             sys.maxsize if rows_per_file is None else check_count(kind, "rows_per_file", rows_per_file)
         )
@@ -152,7 +155,7 @@ class FileSink(Node[Any, Any]):
                 yield from self._put(rows, are_batches)
 
     def finish(self) -> None:
-        if self._tail.rows and self._failure is None:
+        if self._failure is None and (self._tail.rows or (self._wants_a_file and not self._tail.number)):
             self._roll()
         self._ended = True
 
@@ -203,7 +206,7 @@ class FileSink(Node[Any, Any]):
             cut = start + max(1, self._most_rows - self._tail.rows)  # a resume may have lowered the limit
             if cut >= stop:
                 span = rows if stop - start == count else _slice(rows, start, stop)
-                layout, alone = self.layout, stop - start == 1
+                layout, alone, cut = self.layout, stop - start == 1, (start + stop) // 2
                 try:
                     data = self.encode_batch(span) if is_batch else self.encode(span)
                     data = data if isinstance(data, Encoded) else Encoded((data,), memoryview(data).nbytes)
@@ -216,7 +219,9 @@ class FileSink(Node[Any, Any]):
                     if alone or (self.layout == layout and self._tail.size + data.size < self._most_bytes):
                         self._append(data, stop - start)
                         continue
-                self.layout, cut = layout, (start + stop) // 2
+                    if layout is None and self.layout is not None:  # the first row sets it
+                        cut = start + 1
+                self.layout = layout
             spans += (cut, stop), (start, cut)
 
     def _append(self, data: Encoded, rows: int) -> None:
@@ -227,10 +232,7 @@ class FileSink(Node[Any, Any]):
         tail.size += data.size
         try:
             with self._writing():
-                if self._file is None:
-                    self._file = self._output.spool(self._ctx.epoch, tail.number).open("wb")
-                    self._file.write(self.header(0))
-                self._file.writelines(data.buffers)
+                self._tail_file().writelines(data.buffers)
             if tail.rows >= self._most_rows or tail.size >= self._most_bytes:
                 self._roll()
         except Exception as error:
@@ -239,18 +241,24 @@ class FileSink(Node[Any, Any]):
             if not self.node_options.handles_errors:
                 raise
 
+    def _tail_file(self) -> BinaryIO:
+        if self._file is None:
+            self._file = self._output.spool(self._ctx.epoch, self._tail.number).open("wb")
+            self._file.write(self.header(0))
+        return self._file
+
     def _roll(self) -> None:
-        assert self._file is not None
         header = self.header(self._tail.rows)
         if len(header) != len(self.header(0)):
             raise GraphError(
                 f"{type(self).__name__}: header(0) and header({self._tail.rows}) must be equally long"
             )
         with self._writing():
-            self._file.seek(0)
-            self._file.write(header)
-            self._flush(self._file)
-            self._file.close()
+            file = self._tail_file()
+            file.seek(0)
+            file.write(header)
+            self._flush(file)
+            file.close()
         self._file, self._tail = None, _Tail(self._tail.number + 1)
 
     def _flush(self, file: BinaryIO) -> None:

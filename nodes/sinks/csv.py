@@ -5,6 +5,7 @@ Cells are made a column at a time, so that one look at a column's types spares a
 
 import datetime
 import enum
+import itertools
 import numbers
 import os
 import re
@@ -19,7 +20,7 @@ from headrace.engine import GraphError
 
 from ..columns import Columns
 from .base import FileSink, SinkOptions
-from .tables import as_mappings, fields_of, refuse_unknown
+from .tables import as_mappings, fields_of, refuse_unknown, weave
 
 _SIGNS = "=+-@\uff1d\uff0b\uff0d\uff20"  # and their full-width forms
 _FORMULA = re.compile(rf"'*(?:[\t\r]|[\s\0\ufeff]*[{re.escape(_SIGNS)}])")
@@ -67,7 +68,9 @@ class WriteCsv(FileSink):
         return {"columns": self._given, "delimiter": self._delimiter, "guard_formulas": self._guards}
 
     def header(self, rows: int) -> bytes:
-        return self._lines([self._escaped([name]) for name in self.layout])
+        if self.layout is None:
+            return b""
+        return self._lines(_never_blank([self._escaped([name]) for name in self.layout]))
 
     def encode(self, rows: Sequence[Any]) -> bytes:
         return self._table(fields_of(as_mappings(rows, self._given)), len(rows))
@@ -82,25 +85,35 @@ class WriteCsv(FileSink):
             self.layout = list(fields)
             self.header(0)  # a name that cannot be written is this row's fault
         refuse_unknown(fields, dict.fromkeys(self.layout), "columns")
-        return self._lines(
-            [self._cells(name, fields[name]) if name in fields else [""] * count for name in self.layout]
-        )
+        columns, has_numbers = [], False
+        for dtype, names in itertools.groupby(self.layout, lambda name: _number_dtype(fields.get(name))):
+            if dtype is None:
+                columns += [self._cells(n, fields[n]) if n in fields else [""] * count for n in names]
+            else:
+                columns.append(self._numbers(np.stack([fields[name] for name in names], 1, dtype=dtype)))
+                has_numbers = True
+        return self._lines(columns if has_numbers else _never_blank(columns))
 
     def _lines(self, columns: list[list[str]]) -> bytes:
-        lines = list(map(self._delimiter.join, zip(*columns, strict=True)))
-        if not all(map(str.strip, columns[0])):  # readers skip a blank row, unless it has quotes
-            for number, (line, first) in enumerate(zip(lines, columns[0], strict=True)):
-                if not line.replace(self._delimiter, "").strip():
-                    lines[number] = f'"{first}"{line[len(first) :]}'
-        lines.append("")
-        return "\n".join(lines).encode()
+        line = [part for cells in columns for part in (cells, self._delimiter)]
+        return weave([*line[:-1], "\n"], len(columns[0]))
+
+    def _numbers(self, table: np.ndarray[Any, Any]) -> list[str]:
+        """Each row's cells, joined. orjson prints the shortest exact digits several times faster than `repr`."""
+        one_column = table.shape[1] == 1
+        text = orjson.dumps(
+            table.ravel() if one_column else table, option=orjson.OPT_SERIALIZE_NUMPY
+        ).decode()
+        if len(unwritten := table[~np.isfinite(table)]):
+            text = text.replace("null", "%s") % tuple(unwritten)
+        if one_column:
+            return text[1:-1].split(",")
+        return text[2:-2].replace(",", self._delimiter).split(f"]{self._delimiter}[")
 
     def _cells(self, name: str, values: Any) -> list[str]:
         if isinstance(values, np.ndarray):
             if values.ndim > 1:
                 raise TypeError(f"a CSV cell cannot hold the arrays of the field {name!r}")
-            if type(values) is np.ndarray and values.dtype.kind in "iuf" and values.itemsize <= 8:
-                return _numbers(values)
             if values.dtype.kind in "mM":
                 values = [None if value is np.ma.masked or np.isnat(value) else value for value in values]
             else:
@@ -126,10 +139,15 @@ class WriteCsv(FileSink):
         return texts
 
 
-def _numbers(array: np.ndarray[Any, Any]) -> list[str]:
-    """orjson prints the shortest exact digits several times faster than `repr`."""
-    native = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
-    cells = orjson.dumps(native, option=orjson.OPT_SERIALIZE_NUMPY).decode()[1:-1].split(",")
-    for index in np.flatnonzero(~np.isfinite(native)).tolist():
-        cells[index] = str(native[index])
-    return cells
+def _number_dtype(values: Any) -> str | None:
+    """Neighbouring arrays of numbers of one dtype are printed together."""
+    is_flat = type(values) is np.ndarray and values.ndim == 1
+    return values.dtype.name if is_flat and values.dtype.kind in "iuf" and values.itemsize <= 8 else None
+
+
+def _never_blank(columns: list[list[str]]) -> list[list[str]]:
+    """Readers skip a blank row, unless it has quotes."""
+    if all(map(str.strip, columns[0])):
+        return columns
+    rows = zip(*columns, strict=True)
+    return [[row[0] if "".join(row).strip() else f'"{row[0]}"' for row in rows], *columns[1:]]

@@ -20,6 +20,7 @@ from headrace.engine import GraphError
 
 from ..columns import Columns
 from .base import FileSink, SinkOptions
+from .tables import weave
 
 _OPTIONS = orjson.OPT_APPEND_NEWLINE | orjson.OPT_PASSTHROUGH_DATACLASS
 
@@ -49,19 +50,15 @@ class WriteJsonl(FileSink):
 
     def encode_batch(self, batch: Columns) -> bytes:
         """Writes a column at a time, and weaves the values between their keys, which spares a dict for each row."""
-        step = 2 * len(batch) + 1
-        parts = [b"}\n"] * (step * batch.num_rows)
-        for number, (name, column) in enumerate(batch.items()):
-            key = (b"," if number else b"{") + _lines([{name: 0}])[1:-3]
-            parts[2 * number :: step] = [key] * batch.num_rows
+        line: list[str | list[str]] = []
+        for name, column in batch.items():
+            line.append(("," if line else "{") + _lines([{name: 0}])[1:-3].decode())
             if column.ndim == 1 and column.dtype.kind in "biuf":
-                parts[2 * number + 1 :: step] = self.encode([column])[1:-2].split(b",")
+                line.append(self.encode([column])[1:-2].decode().split(","))
             else:
                 values = _from_numpy(column) if column.dtype.kind not in "biuf" else list(column)
-                parts[2 * number + 1 :: step] = self.encode(values).splitlines()
-        lines = io.BytesIO()
-        lines.writelines(parts)
-        return lines.getvalue()
+                line.append(self.encode(values)[:-1].decode().split("\n"))
+        return weave([*line, "}\n"], batch.num_rows)
 
 
 def _lines(rows: Sequence[Any]) -> bytes:

@@ -1,6 +1,7 @@
 """`WriteNpy`: equally shaped arrays, stacked. The header is rewritten with the count when a file is full."""
 
 import io
+import operator
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
@@ -11,6 +12,9 @@ from numpy.lib import format as npy
 
 from ..columns import Columns
 from .base import Encoded, FileSink, SinkOptions
+
+_FORM = operator.attrgetter("dtype", "shape")
+_SMALL_BYTES = 16 << 10
 
 
 class WriteNpy(FileSink):
@@ -36,7 +40,7 @@ class WriteNpy(FileSink):
         return {"dtype": str(self._dtype), "batched": self._batched}
 
     def header(self, rows: int) -> bytes:
-        descr, shape = self.layout
+        descr, shape = self.layout or (npy.dtype_to_descr(np.dtype(self._dtype)), ())
         file = io.BytesIO()
         # numpy pads the header so that the first axis can grow.
         npy.write_array_header_1_0(file, {"descr": descr, "fortran_order": False, "shape": (rows, *shape)})
@@ -57,12 +61,12 @@ class WriteNpy(FileSink):
 
     def _stacked(self, rows: Sequence[Any]) -> Encoded:
         kinds = set(map(type, rows))
-        if len(kinds) == 1 and issubclass(kinds.pop(), float | np.number | np.bool_):
+        if len(kinds) == 1 and issubclass(type(rows[0]), float | np.number | np.bool_):
             return self._bytes([np.array(rows)])
-        if set(map(type, rows)) == {int} and (array := np.array(rows)).dtype == np.int64:
+        if kinds == {int} and (array := np.array(rows)).dtype == np.int64:
             return self._bytes([array])
-        arrays = [row if type(row) is np.ndarray else _as_array(row) for row in rows]
-        if arrays[0].nbytes < 1 << 14 and len({(array.dtype, array.shape) for array in arrays}) == 1:
+        arrays = rows if kinds == {np.ndarray} else list(map(_as_array, rows))
+        if arrays[0].nbytes < _SMALL_BYTES and len(set(map(_FORM, arrays))) == 1:
             return self._bytes([np.array(arrays, arrays[0].dtype)])
         return self._bytes([array[np.newaxis] for array in arrays])
 

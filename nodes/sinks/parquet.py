@@ -51,7 +51,10 @@ class WriteParquet(FileSink):
         return self._record(batch)
 
     def convert(self, spool: Path, target: Path) -> None:
-        self._spool.convert(spool, target, self._compression)
+        if spool.stat().st_size:
+            self._spool.convert(spool, target, self._compression)
+        else:
+            self._spool.write_empty(target, self._given)
 
     def _record(self, fields: Mapping[str, Any]) -> Encoded:
         encoded, self.layout = self._spool.record(fields, self._given, self.layout, self.files_written > 0)

@@ -69,6 +69,10 @@ def convert(spool: Path, target: Path, compression: str | None) -> None:
                 group = next(regrouped, None)
 
 
+def write_empty(target: Path, given: pa.Schema | None) -> None:
+    pq.ParquetWriter(target, given or pa.schema([])).close()
+
+
 def _encodings(sample: pa.Table, compression: str | None) -> dict[str, Any]:
     """Integers are written twice as fast as differences. They get a dictionary only where it saves space."""
 

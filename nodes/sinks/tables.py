@@ -1,4 +1,4 @@
-"""What the sinks for tables share: rows as named fields."""
+"""What the sinks for tables share: rows as named fields, and lines from columns of cells."""
 
 import dataclasses
 import operator
@@ -31,6 +31,15 @@ def fields_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
 def refuse_unknown(fields: Iterable[str], known: Collection[str], option: str) -> None:
     if unknown := [name for name in fields if name not in known]:
         raise ValueError(f"the field {unknown[0]!r} is not among {list(known)}; name all fields in {option}=")
+
+
+def weave(line: list[Any], count: int) -> bytes:
+    """So many lines. A string in `line` stands in all of them, and a list has a string for each."""
+    parts = line * count
+    for place, cells in enumerate(line):
+        if isinstance(cells, list):
+            parts[place :: len(line)] = cells
+    return "".join(parts).encode()
 
 
 def _as_mapping(row: Any, names: Sequence[str] | None) -> Mapping[str, Any]:

@@ -373,3 +373,28 @@ def test_parquet_keeps_a_dictionary_for_integers_only_where_it_pays(write):
     group = pq.read_metadata(path).row_group(0)
     assert [group.column(number).has_dictionary_page for number in (0, 1)] == [False, True]
     assert Columns(pq.read_table(path).to_pydict()) == columns
+
+
+def test_an_empty_file_has_the_columns_that_were_given(write):
+    (path,) = write(WriteCsv, [], columns=["a", "b"], empty_file=True)
+    assert path.read_text() == "a,b\n"
+    (path,) = write(WriteParquet, [], schema={"a": pa.int8()}, empty_file=True)
+    assert pd.read_parquet(path).dtypes.to_dict() == {"a": np.int8}
+    (path,) = write(WriteNpy, [], dtype="f4", empty_file=True)
+    assert (np.load(path).shape, np.load(path).dtype) == ((0,), np.float32)
+    (path,) = write(WriteTFRecord, [], compression="gzip", empty_file=True)
+    assert path.stat().st_size and gzip.decompress(path.read_bytes()) == b""
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+def test_csv_of_columns_is_that_of_their_rows(delimiter):
+    columns = Columns(
+        a=np.array([1, -2], ">i2"),
+        b=np.array([3, 4], "<i2"),
+        c=[0.5, np.nan],
+        d=[-np.inf, 2.25],
+        s=["],[", ""],
+        e=np.array([np.inf, 1.5], "f4"),
+    )
+    sink = WriteCsv("unused", delimiter=delimiter)
+    assert sink.encode_batch(columns) == sink.encode(columns.rows())

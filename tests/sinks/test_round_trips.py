@@ -66,3 +66,12 @@ def test_a_job_may_overwrite_its_own_input(tmp_path):
     run(Source(range(5000)) | WriteJsonl(tmp_path, rows_per_file=100))
     run(ReadJsonl(tmp_path) | WriteJsonl(tmp_path, rows_per_file=70, overwrite=True))
     assert collect(ReadJsonl(tmp_path), inline=True) == list(range(5000))
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_an_empty_file_reads_back_as_no_rows_and_is_written_only_then(tmp_path, kind):
+    write, read, _, rows = FORMATS[kind]
+    for name, items in ("none", []), ("full", rows[:4]):
+        run(Source(items) | write(tmp_path / name, empty_file=True, rows_per_file=4))
+        assert len(list((tmp_path / name).iterdir())) == 1
+        np.testing.assert_equal(collect(read(tmp_path / name), inline=True), items)
