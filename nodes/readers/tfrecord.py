@@ -1,13 +1,14 @@
 """`ReadTFRecord`. Lengths are verified where the blocks are cut, and payloads by the workers."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from headrace.engine import Many, Reject, StatusError
+from headrace.engine import Many, Reject
 
-from ..tfexample import records
+from ..tfexample.records import FRAMING_BYTES, Records, unframe
 from .blocks import Block, Scan
 from .files import damaged
 from .streams import StreamReader
@@ -19,51 +20,36 @@ class ReadTFRecord(StreamReader):
     piece_bytes = 1 << 20
 
     def scan(self, block: Block, final: bool) -> Scan:
-        from ..tfexample.framing import find_bounds
+        from ..tfexample import framing
 
         framed = np.frombuffer(block.buffer, np.uint8)
-        facts: dict[str, Any] = {
-            "final": final,
-            "max_record_bytes": self.max_record_bytes,
-            "source": block.name,
-        }
-        count = used = 0
-        fault = None
-        try:  # only a fault in the first record is raised, so the second call is what finds one
-            count, used = records.measure(framed, offset=block.offset, **facts)
-            records.measure(framed[used:], offset=block.offset + used, **facts)
-        except StatusError as error:
-            fault = error
-        bounds = np.empty(count + 1, np.int64)
-        find_bounds(framed, bounds)
-        return Scan(bounds[:-1], bounds[1:], used, fault)
+        bounds = np.empty(len(framed) // FRAMING_BYTES + 1, np.int64)
+        count, fault = framing.walk(framed, self.max_record_bytes, bounds)
+        scan = Scan(bounds[:count], bounds[1 : count + 1], int(bounds[count]))
+        offset, left = block.offset + scan.used, len(framed) - scan.used
+        if fault == framing.TOO_LONG:
+            scan.error = self.too_long(block, scan.used)
+        elif fault == framing.BAD_LENGTH:
+            hint = "" if offset else "; is it a TFRecord file, and is its compression the one given?"
+            scan.error = damaged(block.name, offset, f"the record there has a damaged length{hint}")
+        elif final and left:
+            scan.error = damaged(block.name, offset, f"the record there ends after {left} bytes")
+        return scan
 
     def within_limit(self, block: Block, scan: Scan) -> Scan:
         return scan  # a long record has been refused by its header
 
     def parse(self, block: Block) -> Iterator[Any]:
-        framed = block.packed()
-        bounds = np.concatenate(([0], np.cumsum(block.ends - block.starts)))
         size = self.batch_size or len(block.ends)
         for first in range(0, len(block.ends), size):
-            stop, parts = min(first + size, len(block.ends)), []
-            while first < stop:
-                try:
-                    sound, _ = records.scan(
-                        framed[bounds[first] : bounds[stop]], max_record_bytes=self.max_record_bytes
-                    )
-                except StatusError:
-                    offset = block.offset_of(first)
-                    error = damaged(block.name, offset, "the record there does not match its checksum")
-                    yield Reject(
-                        bytes(framed[bounds[first] + records.HEADER_BYTES : bounds[first + 1] - 4]), error
-                    )
-                    first += 1
-                    continue
-                first += len(sound)
-                if self.batch_size:
-                    parts.append(sound)
-                else:
-                    yield Many(sound.tolist())
-            if parts:
-                yield records.Records.concatenate(parts)
+            some = slice(first, first + size)
+            records, bad = unframe(block.buffer, block.starts[some], block.ends[some])
+            runs = [records[a + 1 : b] for a, b in itertools.pairwise([-1, *bad, size])] if bad else [records]
+            for run, index in itertools.zip_longest(runs, bad):
+                if not self.batch_size:
+                    yield Many(run.tolist())
+                if index is not None:
+                    cause = "the record there does not match its checksum"
+                    yield Reject(records[index], damaged(block.name, block.offset_of(first + index), cause))
+            if self.batch_size and len(bad) < len(records):
+                yield Records.concatenate(runs)

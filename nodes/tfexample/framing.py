@@ -90,46 +90,32 @@ def _copy_and_sum(source: Bytes, at: int, target: Bytes, to: int, size: int) -> 
     return _masked(crc)
 
 
-@kernel(BYTES, INT)
-def walk(framed: Bytes, max_record_bytes: int) -> tuple[int, int, int]:
-    """The number of whole records at the start, the bytes that they take, and what is wrong with the next."""
-    count = at = 0
+@kernel(BYTES, INT, INTS_OUT)
+def walk(framed: Bytes, max_record_bytes: int, bounds: Ints) -> tuple[int, int]:
+    """The number of whole records at the start, and what is wrong with the next. Only lengths are verified.
+
+    `bounds` gets where each record begins and the last one ends, and must have room for the most that could fit.
+    """
+    count = at = bounds[0] = 0
     while len(framed) - at >= 12:
         size = load64(framed, at)
         if _masked(crc_word(_ONES, size)) != load32(framed, at + 8):
-            return count, at, BAD_LENGTH
+            return count, BAD_LENGTH
         if not 0 <= size <= max_record_bytes:
-            return count, at, TOO_LONG
+            return count, TOO_LONG
         if size > len(framed) - at - 16:
             break
         at += size + 16
         count += 1
-    return count, at, WHOLE
+        bounds[count] = at
+    return count, WHOLE
 
 
-@kernel(BYTES, INTS_OUT)
-def find_bounds(framed: Bytes, bounds: Ints) -> None:
-    """Where each record that `walk` counted begins, and the last one ends."""
-    at = bounds[0] = 0
-    for i in range(1, len(bounds)):
-        at += load64(framed, at) + 16
-        bounds[i] = at
-
-
-@kernel(BYTES, BYTES_OUT, INTS_OUT)
-def unframe(framed: Bytes, data: Bytes, offsets: Ints) -> int:
-    """Copy out the records that `walk` counted. Returns how many came before the first damaged one."""
-    to = offsets[0] = 0
-    for i in range(len(offsets) - 1):
-        at = to + 16 * i
-        size = load64(framed, at)
-        if not 0 <= size <= len(data) - to:  # a mapped file was changed after the walk
-            return i
-        if _copy_and_sum(framed, at + 12, data, to, size) != load32(framed, at + 12 + size):
-            return i
-        to += size
-        offsets[i + 1] = to
-    return len(offsets) - 1
+@kernel(BYTES, INTS, INTS, BYTES_OUT, BYTES_OUT)
+def unframe(framed: Bytes, starts: Ints, offsets: Ints, data: Bytes, is_damaged: Bytes) -> None:
+    for i in range(len(starts)):
+        at, size = starts[i] + 12, offsets[i + 1] - offsets[i]
+        is_damaged[i] = _copy_and_sum(framed, at, data, offsets[i], size) != load32(framed, at + size)
 
 
 @kernel(BYTES, INTS, BYTES_OUT)

@@ -8,13 +8,10 @@ from typing import Any, overload
 import numpy as np
 import numpy.typing as npt
 
-from headrace.engine import Code, StatusError
-
-MAX_RECORD_BYTES = 256 << 20
-HEADER_BYTES = 12
 FRAMING_BYTES = 16
 
 Buffer = bytes | bytearray | memoryview | npt.NDArray[np.uint8]
+Offsets = npt.NDArray[np.int64]
 
 
 class Records(Sequence[bytes]):
@@ -24,7 +21,7 @@ class Records(Sequence[bytes]):
 
     def __init__(self, data: Buffer, offsets: npt.ArrayLike) -> None:
         self.data = np.frombuffer(data, np.uint8)
-        self.offsets: npt.NDArray[np.int64] = np.ascontiguousarray(offsets, np.int64)
+        self.offsets: Offsets = np.ascontiguousarray(offsets, np.int64)
         self.check()
 
     def check(self) -> None:
@@ -99,63 +96,14 @@ def _as_bytes(record: object) -> bytes:
     return bytes(record)
 
 
-def measure(
-    buffer: Buffer,
-    *,
-    offset: int = 0,
-    final: bool = False,
-    max_record_bytes: int = MAX_RECORD_BYTES,
-    source: str = "the stream",
-) -> tuple[int, int]:
-    """The number of whole records and the bytes they take. Their lengths are verified, but not their payloads.
-
-    `buffer` starts at a record, `offset` bytes into `source`; `final` says that no bytes follow it. A fault
-    is raised only if it lies in the first record, so the records before it are delivered and the next call
-    reports it: damage or a cut is DATA_LOSS, and a length past the limit is RESOURCE_EXHAUSTED.
-    """
+def unframe(framed: Buffer, starts: Offsets, ends: Offsets) -> tuple[Records, list[int]]:
+    """A copy of the payloads of the records that lie there, and which of them do not match their checksums."""
     from . import framing
 
-    framed = np.frombuffer(buffer, np.uint8)
-    count, used, fault = framing.walk(framed, max_record_bytes)
-    left = len(framed) - used
-    size = int.from_bytes(framed[used : used + 8].data, "little")
-    if not count and fault == framing.BAD_LENGTH:
-        hint = "" if offset else "; is it a TFRecord file, and is its compression the one given?"
-        raise _loss(source, offset, f"has a damaged length{hint}")
-    if not count and fault == framing.TOO_LONG:
-        raise StatusError(
-            Code.RESOURCE_EXHAUSTED,
-            f"{source}: the record at offset {offset} has {size} bytes, "
-            f"more than max_record_bytes={max_record_bytes}",
-        )
-    if not count and final and left:
-        raise _loss(source, offset, f"is cut short after {left} bytes")
-    return count, used
-
-
-def scan(
-    buffer: Buffer,
-    *,
-    offset: int = 0,
-    final: bool = False,
-    max_record_bytes: int = MAX_RECORD_BYTES,
-    source: str = "the stream",
-) -> tuple[Records, int]:
-    """A copy of the whole records at the start of `buffer`, both checksums verified, and the bytes they took.
-
-    Arguments and faults are those of `measure`: call again on the rest until no record comes.
-    """
-    from . import framing
-
-    count, used = measure(
-        buffer, offset=offset, final=final, max_record_bytes=max_record_bytes, source=source
-    )
-    data, offsets = np.empty(used - count * FRAMING_BYTES, np.uint8), np.empty(count + 1, np.int64)
-    sound = framing.unframe(np.frombuffer(buffer, np.uint8), data, offsets)
-    if count and not sound:
-        raise _loss(source, offset, "does not match its checksum")
-    size = int(offsets[sound])
-    return Records(data[:size], offsets[: sound + 1]), size + sound * FRAMING_BYTES
+    offsets = np.concatenate(([0], np.cumsum(ends - starts - FRAMING_BYTES)))
+    data, is_damaged = np.empty(offsets[-1], np.uint8), np.empty(len(starts), np.uint8)
+    framing.unframe(np.frombuffer(framed, np.uint8), np.ascontiguousarray(starts), offsets, data, is_damaged)
+    return Records(data, offsets), np.flatnonzero(is_damaged).tolist()
 
 
 def frame(records: Iterable[bytes]) -> memoryview:
@@ -166,7 +114,3 @@ def frame(records: Iterable[bytes]) -> memoryview:
     framed = np.empty(len(packed.data) + len(packed) * FRAMING_BYTES, np.uint8)
     framing.frame(packed.data, packed.offsets, framed)
     return framed.data
-
-
-def _loss(source: str, offset: int, what: str) -> StatusError:
-    return StatusError(Code.DATA_LOSS, f"{source}: the record at offset {offset} {what}")

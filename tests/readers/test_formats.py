@@ -191,6 +191,13 @@ def test_skipping_passes_over_a_damaged_payload_but_never_a_damaged_length(save)
     assert lost(lambda: ReadTFRecord(save(ABC + b"\1" + ABC[1:]), on_error="skip"), "offset 19") == [b"abc"]
 
 
+def test_several_damaged_payloads_are_skipped_in_their_places(save):
+    bad = ABC.replace(b"abc", b"abd")
+    path = save(bad + ABC + bad + bad + EMPTY + bad)
+    assert read(ReadTFRecord(path, on_error="skip")) == [b"abc", b""]
+    assert read(ReadTFRecord(path, on_error="skip", batch_size=2)) == [[b"abc"], [b""]]
+
+
 def test_a_long_record_is_refused_by_its_header_alone(save):
     with pytest.raises(StatusError, match=r"offset 16.*max_record_bytes=2") as caught:
         read(ReadTFRecord(save(EMPTY + ABC[:12]), max_record_bytes=2))

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import SHARED
+from support import SHARED, collect
 
 from headrace.engine import Code, StatusError
+from headrace.nodes import ReadTFRecord
 from headrace.nodes.tfexample import FixedLen, ParseExample, Ragged
-from headrace.nodes.tfexample.records import frame, scan
+from headrace.nodes.tfexample.records import Records, frame
 
 FILES = [path.with_suffix("") for path in sorted(Path(__file__).with_name("data").glob("*.json"))]
 FILES.append(SHARED / "data/tfrecord/tfx_penguin.tfrecord.gz")
@@ -25,7 +26,7 @@ def recorded(request):
     stream = request.param.read_bytes()
     if answers["compression"]:
         stream = zlib.decompress(stream, zlib.MAX_WBITS | 32)
-    return stream, scan(stream, final=True)[0], answers
+    return stream, Records.pack(collect(ReadTFRecord(request.param), inline=True)), answers
 
 
 def as_recorded(value):

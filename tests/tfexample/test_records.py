@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.engine import Code, StatusError
-from headrace.nodes.tfexample.records import Records, frame, measure, scan
+from headrace.engine import Carrier, Code, StatusError
+from headrace.nodes import ReadTFRecord
+from headrace.nodes.tfexample.records import Records, frame
 
 payloads = st.lists(st.binary(max_size=40), max_size=6)
 
@@ -29,14 +30,18 @@ def header(size):
     return size.to_bytes(8, "little") + checksum(size.to_bytes(8, "little"))
 
 
-def read_all(stream, into):
-    offset = 0
-    while True:
-        records, used = scan(stream[offset:], offset=offset, final=True, source="f")
-        if not used:
-            return into
-        into += records
-        offset += used
+@pytest.fixture(scope="module")
+def read_all(tmp_path_factory):
+    path = tmp_path_factory.mktemp("records") / "f"
+
+    def read_all(stream, into, **options):
+        path.write_bytes(stream)
+        with Carrier(ReadTFRecord(path, **options), inline=True) as carrier:
+            for record in carrier:
+                into.append(record)
+        return into
+
+    return read_all
 
 
 def test_known_bytes():
@@ -46,7 +51,7 @@ def test_known_bytes():
 
 
 @given(payloads)
-def test_framing_follows_the_definition_and_reads_back(records):
+def test_framing_follows_the_definition_and_reads_back(read_all, records):
     stream = b"".join(header(len(record)) + record + checksum(record) for record in records)
     assert frame(records) == stream
     assert read_all(stream, []) == records
@@ -61,7 +66,7 @@ def test_a_processor_without_a_crc_instruction_gives_the_same_bytes(tmp_path):
     assert printed.strip() == frame([bytes(range(256)) + b"abc"]).hex()
 
 
-def test_every_flipped_bit_and_every_cut_is_data_loss_after_the_records_before_it():
+def test_every_flipped_bit_and_every_cut_is_data_loss_after_the_records_before_it(read_all):
     records = [b"first", b"", b"the third record"]
     stream, starts = bytes(frame(records)), [0, 21, 37]
     for at in range(len(stream)):
@@ -69,23 +74,24 @@ def test_every_flipped_bit_and_every_cut_is_data_loss_after_the_records_before_i
         sound = sum(start <= at for start in starts) - 1
         for bad in damaged if at in starts else [*damaged, stream[:at]]:
             got = []
-            with pytest.raises(StatusError, match=f"f: the record at offset {starts[sound]} ") as raised:
+            with pytest.raises(
+                StatusError, match=f"f is cut or damaged at offset {starts[sound]}:"
+            ) as raised:
                 read_all(bad, got)
             assert (raised.value.code, got) == (Code.DATA_LOSS, records[:sound])
 
 
-def test_an_unfinished_record_waits_for_more_bytes():
-    stream = frame([b"abc", b"defgh"])
-    assert scan(stream[:-1]) == ([b"abc"], 19)
-    assert measure(stream[:-1]) == measure(stream[:25]) == (1, 19)
+def test_an_unfinished_record_waits_for_more_bytes(read_all, monkeypatch):
+    monkeypatch.setattr(ReadTFRecord, "piece_bytes", 5)
+    assert read_all(frame([b"abc", b"defgh"]), []) == [b"abc", b"defgh"]
 
 
 @pytest.mark.parametrize("size", [101, 2**63 - 1, 2**63, 2**64 - 1])
-def test_a_length_past_the_limit_is_refused_from_the_header_alone(size):
-    with pytest.raises(StatusError, match=f"{size} bytes, more than max_record_bytes=100") as raised:
-        scan(header(size), max_record_bytes=100)
+def test_a_length_past_the_limit_is_refused_from_the_header_alone(read_all, size):
+    with pytest.raises(StatusError, match="offset 0 is longer than max_record_bytes=100") as raised:
+        read_all(header(size), [], max_record_bytes=100)
     assert raised.value.code == Code.RESOURCE_EXHAUSTED
-    assert scan(frame([bytes(100)]), max_record_bytes=100)[1] == 116
+    assert read_all(frame([bytes(100)]), [], max_record_bytes=100) == [bytes(100)]
 
 
 @given(payloads, payloads, st.slices(8))

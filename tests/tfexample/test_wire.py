@@ -22,7 +22,8 @@ from headrace.nodes.tfexample import (
     encode_examples,
     encode_sequence_example,
 )
-from headrace.nodes.tfexample.records import frame, scan
+from headrace.nodes.tfexample.framing import walk
+from headrace.nodes.tfexample.records import frame, unframe
 
 DTYPES = ["bytes", "float32", "int64"]
 NAMES = ["", "a", "a\0", "8 bytes.", "8 bytes.+", "ключ" * 20]
@@ -262,8 +263,10 @@ def test_malformed_lists(dtype, values):
 @given(st.lists(st.binary(max_size=20), max_size=3), st.integers(0, 100))
 def test_scanning_stays_within_its_buffer(records, size):
     for place in FENCED.places(frame(records)[:size]):
-        found, used = scan(place)
-        assert found == records[: len(found)] and used <= size
+        bounds = np.empty(size // 16 + 1, np.int64)
+        count, _ = walk(np.frombuffer(place, np.uint8), size, bounds)
+        assert unframe(place, bounds[:count], bounds[1 : count + 1]) == (records[:count], [])
+        assert bounds[count] <= size
 
 
 def test_many_names_are_told_apart():
