@@ -1,21 +1,15 @@
-"""What the readers do with pyarrow. Importing this module loads it."""
+"""Arrow arrays as numpy and Python values. Importing this module loads pyarrow."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from ..extras import require
-from .fields import Field, to_array
+from .fields import to_array
 from .transit import Coded, Column, plain
 
 pa = require("pyarrow", "arrow")
-_csv = require("pyarrow.csv", "arrow")
-_json = require("pyarrow.json", "arrow")
-
-_EXTRA_SPELLINGS = {int: (b"0x", b"0X"), float: (b"n(", b"N(")}
-"""pyarrow takes 0x1F for an int and nan(1) for a float, which Python does not."""
 
 
 def numbers(array: Any, dtype: np.dtype[Any], masked: bool) -> npt.NDArray[Any]:
@@ -32,12 +26,6 @@ def numbers(array: Any, dtype: np.dtype[Any], masked: bool) -> npt.NDArray[Any]:
 
 def _bits(buffer: Any, count: int) -> npt.NDArray[np.bool_]:
     return np.unpackbits(np.frombuffer(buffer, np.uint8), count=count, bitorder="little").view(bool)
-
-
-def _holds(data: bytes, pair: bytes) -> bool:
-    """`pair in data`, several times faster."""
-    text = np.frombuffer(data, np.uint8)
-    return pair[1] in data and bool(((text[:-1] == pair[0]) & (text[1:] == pair[1])).any())
 
 
 def to_numpy(array: Any) -> Column:
@@ -77,65 +65,21 @@ def _texts(array: Any) -> Column:
     return Coded(coded.dictionary.to_pylist(), numbers(coded.indices, np.dtype(np.int32), False))
 
 
-def parse_csv(
-    data: bytes, delimiter: str, width: int, fields: Mapping[int, Field], batched: bool
-) -> list[Column] | None:
-    """An array for each field, or None where pyarrow is not sure to agree with Python."""
-    kinds = {field.kind for field in fields.values()} & _EXTRA_SPELLINGS.keys()
-    safe = {kind for kind in kinds if not any(_holds(data, pair) for pair in _EXTRA_SPELLINGS[kind])}
-    native = {place: f.dtype for place, f in fields.items() if f.kind in safe and f.from_text is f.kind}
-    types = {
-        str(place): pa.from_numpy_dtype(native[place]) if place in native else pa.string() for place in fields
-    }
-    try:
-        if len(fields) < width and not data.isascii():
-            data.decode()
-        table = _csv.read_csv(
-            pa.BufferReader(data),
-            _csv.ReadOptions(
-                use_threads=False, block_size=len(data) + 1, column_names=list(map(str, range(width)))
-            ),
-            _csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
-            _csv.ConvertOptions(column_types=types, include_columns=list(types), null_values=[""]),
-        )
-    except (ValueError, OverflowError):
-        return None
-    arrays: list[Column] = []
-    for (place, field), chunks in zip(fields.items(), table.columns, strict=True):
-        column = _whole(chunks)
-        if field.kind is str and not field.optional:
-            arrays.append(_texts(column))
-        elif place not in native:
-            values = field.convert_all(column.to_pylist())
-            arrays.append(field.array(values) if batched else to_array(values, np.dtype(object), False))
-        elif column.null_count and not field.optional:
-            return None
-        else:
-            arrays.append(numbers(column, field.dtype, field.optional))
-    return arrays
-
-
-def parse_json(data: bytes, kinds: Mapping[str, type], others: bool) -> dict[str, Column] | None:
-    """An array for each key, or None unless all objects have these keys with values of these kinds.
-
-    If `others`, they may have more keys.
-    """
-    types = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string()}
-    try:
-        table = _json.read_json(
-            pa.BufferReader(data),
-            _json.ReadOptions(use_threads=False, block_size=len(data) + 1),
-            _json.ParseOptions(
-                explicit_schema=pa.schema({name: types[kind] for name, kind in kinds.items()}),
-                unexpected_field_behavior="ignore" if others else "error",
-            ),
-        )
-    except (ValueError, OverflowError):
-        return None
-    if any(column.null_count for column in table.columns):
-        return None
-    return {name: to_numpy(_whole(column)) for name, column in zip(kinds, table.columns, strict=True)}
-
-
-def _whole(chunks: Any) -> Any:
-    return chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
+def with_times_as(kind: Any, new: Any) -> Any:
+    """The type, with `new` in place of each time of day in nanoseconds."""
+    types = pa.types
+    if kind == pa.time64("ns"):
+        return new
+    old = [kind.field(number) for number in range(kind.num_fields)]
+    fields = [field.with_type(with_times_as(field.type, new)) for field in old]
+    if fields == old:
+        return kind
+    if types.is_struct(kind):
+        return pa.struct(fields)
+    if types.is_map(kind):
+        return pa.map_(*fields[0].type)
+    return (
+        pa.large_list(*fields)
+        if types.is_large_list(kind)
+        else pa.list_(*fields, getattr(kind, "list_size", -1))
+    )

@@ -15,7 +15,7 @@ from headrace.engine import Code, GraphError, Many, StatusError, check_count
 
 from ..columns import Columns, to_rows
 from .blocks import Block, Scan
-from .csv_cells import QUOTE, cells_of, columns_of, quoted_spans, regular_quotes
+from .csv_cells import QUOTE, cells_of, columns_of, quoted_spans
 from .csv_header import UnclearHeader, check_found, find_header, spelled_as
 from .fields import Field, Types, check_names
 from .files import Paths, damaged
@@ -89,7 +89,7 @@ class ReadCsv(TextReader):
         skipped = min(skipped, len(ends) - 1)
         wanted = [*self._types, *(self._columns or ())]
         try:
-            delimiter, names, lines = find_header(
+            delimiter, names, above, lines = find_header(
                 data[ends[skipped] : ends[-1]].decode(errors="surrogateescape"),
                 skipped,
                 delimiter=self._delimiter,
@@ -104,9 +104,16 @@ class ReadCsv(TextReader):
             check_found(names, wanted, lines)
         except UnclearHeader as unclear:
             raise StatusError(Code.INVALID_ARGUMENT, f"{block.name}: {unclear}") from None
-        others = data[ends[max(0, lines - 1)] : ends[lines]].rstrip().split(delimiter.encode())[1:]
-        spaced = not self._names and bool(others) and all(name.startswith(b" ") for name in others)
-        header = {"delimiter": delimiter, "quoted": self._quoted, "spaced": spaced, "names": names}
+        text = data[ends[above] : ends[lines]].rstrip(b"\r\n")
+        others = text.rstrip().split(delimiter.encode())[1:]
+        spaced = bool(others) and all(name.startswith(b" ") for name in others)
+        header = {
+            "delimiter": delimiter,
+            "quoted": self._quoted,
+            "spaced": spaced,
+            "names": names,
+            "text": text,
+        }
         if names and not self._names and lines == len(ends) - 1:  # an open quote may have taken in everything
             top = self.scan(dataclasses.replace(block, header=header, buffer=data[: ends[lines]]), final=True)
             if top.error:
@@ -146,6 +153,11 @@ class ReadCsv(TextReader):
 
     def parse_line(self, line: str, header: Any) -> dict[str, Any]:
         names = header["names"]
+        if _repeats_header(line.encode(), header):
+            raise BadValue(
+                "this line repeats the header, as where files were joined; to leave it out pass "
+                "on_error='skip', and if it is a row pass names= and skip_lines="
+            )
         cells = cells_of(line, header)
         if len(cells) < len(names) and any(name is not None for name in names[len(cells) :]):
             cause = f"the row has {len(cells)} of the header's {len(names)} fields"
@@ -164,9 +176,17 @@ class ReadCsv(TextReader):
         return Columns({field.name: field.array([row[field.name] for row in rows]) for field in fields})
 
     def parse_all(self, block: Block) -> Iterable[Any] | None:
-        fields = self._fields(block.header)
+        if (text := block.header.get("text")) and text in block.data:
+            spans = zip(block.starts.tolist(), block.ends.tolist(), strict=True)
+            if any(_repeats_header(block.data[start:end], block.header) for start, end in spans):
+                return None
+        fields, arrays = self._fields(block.header), None
         names = [field.name for field in fields.values()]
-        if (arrays := self._by_arrow(block, fields)) is not None:
+        if self.uses_arrow:
+            from .arrow_text import csv_columns
+
+            arrays = csv_columns(block, fields, self.batch_size is not None)
+        if arrays is not None:
             if self.batch_size is None:
                 return [Many(to_rows(names, [plain(array).tolist() for array in arrays]))]
         else:
@@ -179,15 +199,9 @@ class ReadCsv(TextReader):
             arrays = [field.array(column) for field, column in zip(fields.values(), values, strict=True)]
         return in_batches(dict(zip(names, arrays, strict=True)), self.batch_size)
 
-    def _by_arrow(self, block: Block, fields: dict[int, Field]) -> list[Any] | None:
-        header = block.header
-        if not self.uses_arrow or header["spaced"] or None in header["names"]:
-            return None
-        from .arrow import parse_csv
 
-        data = bytes(block.packed())
-        if data.startswith(codecs.BOM_UTF8):  # pyarrow would drop it
-            return None
-        if QUOTE in data and (not self._quoted or regular_quotes(data, header["delimiter"].encode()) is None):
-            return None
-        return parse_csv(data, header["delimiter"], len(header["names"]), fields, self.batch_size is not None)
+def _repeats_header(record: bytes, header: Any) -> bool:
+    """Files that were joined keep their headers. In a single column, the name may well be a value too."""
+    return len(header["names"]) > 1 and record.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n") == header.get(
+        "text"
+    )

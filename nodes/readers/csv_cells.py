@@ -1,7 +1,7 @@
 """From CSV text to cells. A quote opens a field only at the field's beginning.
 
-A header is a dict: `delimiter`, `quoted`, `spaced` (a space follows each delimiter) and `names`, which has None
-for a blank column.
+A header is a dict: `delimiter`, `quoted`, `spaced` (a space follows each delimiter), `names`, which has None
+for a blank column, and `text`, its own bytes. State that an earlier release saved lacks `text`.
 """
 
 import contextlib

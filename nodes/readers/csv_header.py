@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from .csv_cells import csv_reader, long_fields
+from .text import NOT_UTF8
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 60
@@ -94,11 +95,13 @@ def find_header(
     names: list[str] | None,
     wanted: Sequence[str],
     titled: bool,
-) -> tuple[str, list[str | None], int]:
-    """The delimiter, a name for each field (None for a blank column), and the number of the header's last line.
+) -> tuple[str, list[str | None], int, int]:
+    """The delimiter, a name for each field (None for a blank column), and the lines up to the header and through it.
 
     `text` follows `skipped` lines, and may begin with a title if `titled`.
     """
+    if re.match("[^\r\n]*\0", text):
+        raise UnclearHeader(f"line {skipped + 1} {NOT_UTF8}")
     if said := re.match(r'"?sep=(.)"?[,;]*(\r\n?|\n)', text):  # a hint for Excel
         text, skipped, delimiter = text[said.end() :], skipped + 1, delimiter or said[1]
     with long_fields():
@@ -109,12 +112,12 @@ def find_header(
     if names:
         fitting = [r for r in readings if any(len(row.cells) == len(names) for row in r.rows)]
         chosen = _best([r for r in fitting if r.width == len(names) > 1] or (fitting or readings)[:1])
-        return chosen.delimiter, list(names), skipped
+        return chosen.delimiter, list(names), skipped, skipped
     if not any(reading.width for reading in readings):
-        return readings[0].delimiter, [], skipped
+        return readings[0].delimiter, [], skipped, skipped
     chosen = _choose([reading for reading in readings if reading.width], titled)
     header = chosen.rows[chosen.top]
-    return chosen.delimiter, _names(header, chosen.body), header.last_line
+    return chosen.delimiter, _names(header, chosen.body), header.first_line - 1, header.last_line
 
 
 def _choose(readings: list[_Reading], titled: bool) -> _Reading:
@@ -180,7 +183,7 @@ def spelled_as(names: list[str | None], wanted: list[str]) -> list[str | None]:
 def check_found(names: list[str | None], wanted: list[str], line: int) -> None:
     found = [name for name in names if name is not None]
     if re.search("[\0\udc80-\udcff]", "".join(found)):
-        raise UnclearHeader(f"line {line} is not UTF-8; name the file's encoding, such as encoding='cp1252'")
+        raise UnclearHeader(f"line {line} {NOT_UTF8}")
     if found and (missing := [name for name in wanted if name not in found]):
         raise UnclearHeader(
             f"there is no column {missing[0]!r}; the header in line {line} has {found[:50]} "

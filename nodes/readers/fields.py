@@ -70,19 +70,39 @@ class Field:
             with self._refusing_overflow():
                 value = self.from_text(text)
         except Exception as error:
-            raise self.refuse(text, "" if self.dtype.kind in "iufb" else f" ({error})") from None
-        return self.fitted(value) if batched else value
+            raise self._refuse(text, "" if self.dtype.kind in "iufb" else f" ({error})") from None
+        return self._fitted(value) if batched else value
+
+    def from_json(self, value: Any, batched: bool) -> Any:
+        if value is None and self.optional:
+            return None
+        if type(value) is self.kind:
+            return self._fitted(value) if batched else value
+        if type(value) is str and self.kind not in (list, dict):
+            return self.convert(value, batched)
+        if value is None or self.kind in (str, list, dict):
+            raise self._refuse(value)
+        if self.dtype.kind in "iu" and type(value) is float and value.is_integer():
+            if abs(value) >= 1 << 53:
+                raise self._refuse(value, " (written with a point or an exponent, it may have been rounded)")
+            value = int(value)
+        if not self.dtype.hasobject or self.label == "Decimal":
+            return self.convert(str(value), batched)
+        try:
+            return self.from_text(value)
+        except Exception as error:
+            raise self._refuse(value, f" ({error})") from None
 
     def _refusing_overflow(self) -> contextlib.AbstractContextManager[object]:
         """numpy would make infinity of a number too large for its type."""
         return np.errstate(over="raise") if self.kind in (np.float16, np.float32) else _AS_IS
 
-    def fitted(self, value: Any) -> Any:
+    def _fitted(self, value: Any) -> Any:
         if self.kind is int and not -(1 << 63) <= value < 1 << 63:
             raise BadValue(f"{reprlib.repr(value)} does not fit the int64 of a batch", self.name)
         return value
 
-    def refuse(self, value: Any, detail: str = "") -> BadValue:
+    def _refuse(self, value: Any, detail: str = "") -> BadValue:
         if value is None or value == "":
             return BadValue(
                 f"the value is missing; to allow that, give the type {self.label} | None", self.name

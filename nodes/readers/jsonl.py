@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import json
 import operator
+import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
@@ -23,11 +24,10 @@ from .blocks import Block
 from .fields import Field, Types, check_names, to_array
 from .files import Paths
 from .text import BadRow, BadValue, TextOptions, TextReader, lines_of
-from .transit import Column, in_batches, plain
+from .transit import in_batches
 
 _DIGITS = bytes(48 if byte in b"-0123456789" else 32 for byte in range(256))
 _NONE = type(None)
-_SAMPLE_ROWS = 16
 
 
 class ReadJsonl(TextReader):
@@ -65,79 +65,30 @@ class ReadJsonl(TextReader):
             as_written = json.loads(line.removeprefix("\ufeff"), parse_float=str)
             row.update({name: as_written[name] for name in rounded})
         for name, field in self._fields.items():
-            row[name] = self._typed(field, row.get(name))
+            row[name] = field.from_json(row.get(name), bool(self.batch_size))
         return row if self._columns is None else {name: row.get(name) for name in self._columns}
-
-    def _typed(self, field: Field, value: Any) -> Any:
-        if value is None and field.optional:
-            return None
-        if type(value) is field.kind:
-            return field.fitted(value) if self.batch_size else value
-        if type(value) is str and field.kind not in (list, dict):
-            return field.convert(value, bool(self.batch_size))
-        if value is None or field.kind in (str, list, dict):
-            raise field.refuse(value)
-        if field.dtype.kind in "iu" and type(value) is float and value.is_integer():
-            if abs(value) >= 1 << 53:
-                raise field.refuse(value, " (written with a point or an exponent, it may have been rounded)")
-            value = int(value)
-        if not field.dtype.hasobject or field.label == "Decimal":
-            return field.convert(str(value), bool(self.batch_size))
-        try:
-            return field.from_text(value)
-        except Exception as error:
-            raise field.refuse(value, f" ({error})") from None
 
     def parse_all(self, block: Block) -> Iterable[Any] | None:
         if self._decimals:
             return None
-        if self.batch_size and self.uses_arrow and (columns := self._by_arrow(block, self.batch_size)):
-            return in_batches(columns, self.batch_size)
-        rows = list(map(_load if _has_long_number(block.data) else orjson.loads, lines_of(block)))
+        if self.batch_size and self.uses_arrow:
+            from .arrow_text import json_columns
+
+            if columns := json_columns(block, self._fields, self._columns, self.batch_size):
+                return in_batches(columns, self.batch_size)
+        rows = _load_all(block)
         if self._needs_objects and set(map(type, rows)) != {dict}:
             return None
         for name, field in self._fields.items():
             values = list(map(dict.get, rows, itertools.repeat(name)))
             if set(map(type, values)) != {field.kind}:
                 for row, value in zip(rows, values, strict=True):
-                    row[name] = self._typed(field, value)
+                    row[name] = field.from_json(value, bool(self.batch_size))
         if self.batch_size:
             return list(self.outputs(rows, block.header))
         if self._columns is not None:
             rows = [{name: row.get(name) for name in self._columns} for row in rows]
         return self.outputs(rows, block.header)
-
-    def _by_arrow(self, block: Block, size: int) -> dict[str, Column] | None:
-        """The block's columns, if pyarrow is sure to give for each batch what `batch` would."""
-        from .arrow import parse_json
-
-        text = np.frombuffer(block.buffer, np.uint8)
-        lasts = block.ends - 1
-        for line_end in b"\n\r":
-            lasts = lasts - (text[lasts] == line_end)
-        if (text[block.starts] != ord("{")).any() or (text[lasts] != ord("}")).any():
-            return None  # pyarrow would read a value that spans lines
-        spans = zip(block.starts[:_SAMPLE_ROWS], block.ends[:_SAMPLE_ROWS], strict=True)
-        sample = [_load(block.data[start:end].decode()) for start, end in spans]
-        kinds: dict[str, type] = {}
-        for name in self._columns or {**sample[0], **self._fields}:
-            seen = {type(row.get(name)) for row in sample}
-            kinds[name] = float if seen == {int, float} else seen.pop()
-            if (field := self._fields.get(name)) and (field.kind is not kinds[name] or field.optional):
-                return None
-        if not {*kinds.values()} <= {int, float, bool, str} or not self._fields.keys() <= kinds.keys():
-            return None
-        if not block.data.isascii():
-            block.data.decode()
-        columns = parse_json(bytes(block.packed()), kinds, others=bool(self._columns))
-        if columns is None or set(map(len, columns.values())) != {len(block.ends)}:
-            return None
-        for name in (name for name, kind in kinds.items() if kind is float):
-            values = plain(columns[name])
-            has_fractions = np.logical_or.reduceat(values != np.floor(values), range(0, len(values), size))
-            if not np.abs(values).max() < 1 << 53 or not (name in self._fields or has_fractions.all()):
-                return None
-        return columns
 
     def batch(self, rows: list[Any], header: Any) -> Columns | Reject:
         if self._columns is None and not any(rows):
@@ -160,6 +111,18 @@ class ReadJsonl(TextReader):
 
 def _has_long_number(data: bytes) -> bool:
     return b"0" * 20 in data.translate(_DIGITS)
+
+
+def _load_all(block: Block) -> list[Any]:
+    """One call for all lines is a quarter faster. A random number between them shows that each is one value."""
+    data = bytes(block.packed()).removesuffix(b"\n")
+    if _has_long_number(data):
+        return list(map(_load, lines_of(block)))
+    mark, count = secrets.randbits(63), len(block.ends)
+    values = orjson.loads(b"[%b]" % data.replace(b"\n", b",%d," % mark))
+    if len(values) != 2 * count - 1 or values[1::2] != [mark] * (count - 1):
+        raise ValueError("some line is not one value")
+    return values[::2]  # type: ignore[no-any-return]
 
 
 def _load(line: str) -> Any:

@@ -23,19 +23,31 @@ _DECODED_ROWS = 1 << 15
 class ReadParquet(RangeReader):
     """Each row as a dict of Python values. `columns` picks some, and the others are not read.
 
-    Folders such as `year=2024/` in a file's path give columns too.
+    Folders such as `year=2024/` in a file's path give columns too. `times_as_durations` is for times of day in
+    nanoseconds, which `datetime.time` cannot hold.
     """
 
     def __init__(
-        self, paths: Paths, *, columns: Iterable[str] | None = None, **options: Unpack[ReaderOptions]
+        self,
+        paths: Paths,
+        *,
+        columns: Iterable[str] | None = None,
+        times_as_durations: bool = False,
+        **options: Unpack[ReaderOptions],
     ) -> None:
         if options.get("compression") not in (None, "infer"):
             raise GraphError("ReadParquet takes no compression: a Parquet file names its own")
         self._columns = check_names("ReadParquet", "columns", columns)
+        self._as_durations = times_as_durations
         super().__init__(paths, **options)
 
     def settings(self) -> Mapping[str, object]:
-        return {"columns": self._columns, **{f"{key}=": kind.__name__ for key, kind in self._keys.items()}}
+        keys = {f"{key}=": kind.__name__ for key, kind in self._keys.items()}
+        return {
+            "columns": self._columns,
+            **keys,
+            **({"times_as_durations": True} if self._as_durations else {}),
+        }
 
     def inspect(self, files: list[InputFile]) -> None:
         self._keys = partition_kinds(file.name for file in files)
@@ -54,14 +66,8 @@ class ReadParquet(RangeReader):
         from .arrow import pa, to_numpy, to_python
 
         size, parts = self.batch_size, []
-        constants = partition_values(file.name, self._keys)
-        for part in self._decode(file, start, stop, kept):
-            for key, value in constants.items():
-                if key not in part.schema.names:
-                    kind = pa.int64() if self._keys[key] is int else pa.string()
-                    part = part.append_column(key, pa.repeat(pa.scalar(value, kind), len(part)))
-            if self._columns:  # pyarrow takes "a.b" also for the field b of a struct a
-                part = part.select(self._columns)
+        for decoded in self._decode(file, start, stop, kept):
+            part = self._with_exact_times(file, self._with_wanted_columns(file, decoded))
             if size is None:
                 yield Many(to_rows(part.schema.names, list(map(to_python, part.columns))))
                 continue
@@ -72,6 +78,35 @@ class ReadParquet(RangeReader):
                 arrays = map(to_numpy, joined.slice(0, whole).columns)
                 yield from in_batches(dict(zip(joined.schema.names, arrays, strict=True)), size)
                 start, parts = start + whole, [joined.slice(whole)] if whole < count else []
+
+    def _with_wanted_columns(self, file: InputFile, part: Any) -> Any:
+        from .arrow import pa
+
+        for key, value in partition_values(file.name, self._keys).items():
+            if key not in part.schema.names:
+                kind = pa.int64() if self._keys[key] is int else pa.string()
+                part = part.append_column(key, pa.repeat(pa.scalar(value, kind), len(part)))
+        # pyarrow takes "a.b" also for the field b of a struct a
+        return part.select(self._columns) if self._columns else part
+
+    def _with_exact_times(self, file: InputFile, part: Any) -> Any:
+        """pyarrow would drop the nanoseconds of a time of day without a word."""
+        from .arrow import pa, with_times_as
+
+        for number, field in enumerate(part.schema):
+            kind = with_times_as(field.type, pa.duration("ns") if self._as_durations else pa.time64("us"))
+            if kind == field.type:
+                continue
+            try:
+                column = part[number].view(kind) if self._as_durations else part[number].cast(kind)
+            except pa.ArrowInvalid:
+                raise StatusError(
+                    Code.INVALID_ARGUMENT,
+                    f"{file.name}: column {field.name!r} has times of day with nanoseconds, which datetime.time "
+                    "cannot hold; pass times_as_durations=True to get the time since midnight",
+                ) from None
+            part = part.set_column(number, field.name, column)
+        return part
 
     def _decode(self, file: InputFile, start: int, stop: int, kept: dict[str, Any]) -> Iterator[Any]:
         """Arrow batches of a bounded size, which hold just these rows."""

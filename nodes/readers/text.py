@@ -19,14 +19,9 @@ _ARROW_FROM_BYTES = 2 << 20
 _UNWRITTEN = bytes(64)
 """How a file ends whose space was set aside and never filled, as after a crash or a broken download."""
 _LF, _CR = b"\n\r"
-_NOT_UTF8 = {
-    b"\x1f\x8b\x08": "is compressed; pass compression='gzip'",
-    b"\x28\xb5\x2f\xfd": "is compressed; pass compression='zstd'",
-    b"\xfd7zXZ": "is compressed; pass compression='xz'",
-    b"PK\x03\x04": "is a zip archive or an Excel workbook; unpack it, or save it as text",
-    codecs.BOM_UTF16_LE: "is not UTF-8; pass encoding='utf-16'",
-    codecs.BOM_UTF16_BE: "is not UTF-8; pass encoding='utf-16'",
-}
+NOT_UTF8 = (
+    "is not UTF-8; say what the file is, such as encoding='cp1252', encoding='utf-16' or compression='gzip'"
+)
 
 
 class TextOptions(StreamOptions, total=False):
@@ -100,11 +95,8 @@ class TextReader(StreamReader):
             raise StatusError(Code.DATA_LOSS, message) from None
 
     def read_header(self, block: Block, final: bool) -> tuple[Any, int, int] | None:
-        if len(block.data) < 5 and not final:
+        if len(block.data) < len(codecs.BOM_UTF8) and not final:
             return None
-        for mark, problem in _NOT_UTF8.items():
-            if block.data.startswith(mark):
-                raise StatusError(Code.INVALID_ARGUMENT, f"{block.name} {problem}")
         return (), len(codecs.BOM_UTF8) if block.data.startswith(codecs.BOM_UTF8) else 0, 0
 
     def scan(self, block: Block, final: bool) -> Scan:
@@ -155,7 +147,7 @@ class TextReader(StreamReader):
 def _reject(name: str, line: int, offset: int, raw: bytes, error: ValueError) -> Reject:
     cause, column = str(error), error.column if isinstance(error, BadRow) else None
     if isinstance(error, UnicodeDecodeError):
-        cause = f"the byte {raw[error.start]:#x} is not UTF-8; name the file's encoding, such as encoding='cp1252'"
+        cause = f"the byte {raw[error.start]:#x} {NOT_UTF8}"
         column = len(raw[: error.start].decode()) + 1
     where = f"{name}, line {line}" + ("" if column is None else f", column {column!r}")
     code = Code.INVALID_ARGUMENT

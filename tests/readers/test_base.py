@@ -283,11 +283,20 @@ def test_a_record_past_the_limit_is_refused_before_it_is_held(tmp_path, kind):
     assert peak_bytes(refused) < 12 << 20
 
 
+def repeated(path, times):
+    """The file's bytes with its rows so many times over, below one header."""
+    if path.suffix == ".gz":
+        rows = gzip.decompress(path.read_bytes()).removeprefix(b"n,pad\n")
+        return path.read_bytes() + gzip.compress(rows, 1) * (times - 1)
+    data = path.read_bytes()
+    return data + data.removeprefix(b"n,pad\n") * (times - 1)
+
+
 @pytest.mark.parametrize("name", ["csv", "csv.gz", "tfrecord"])
 def test_memory_stays_flat_on_a_file_ten_times_the_size(readers, tmp_path, name):
     reader = readers[name]
-    (tmp_path / name).write_bytes(reader.args[0].read_bytes() * 2)
-    (tmp_path / f"large-{name}").write_bytes(reader.args[0].read_bytes() * 20)
+    (tmp_path / name).write_bytes(repeated(reader.args[0], 2))
+    (tmp_path / f"large-{name}").write_bytes(repeated(reader.args[0], 20))
     _, usual, large = (
         peak_bytes(Carrier(reader.func(tmp_path / each, batch_size=100), inline=True).run)
         for each in (name, name, f"large-{name}")
@@ -298,7 +307,7 @@ def test_memory_stays_flat_on_a_file_ten_times_the_size(readers, tmp_path, name)
 @pytest.mark.parametrize("name", ["csv", "tfrecord"])
 def test_a_shard_does_not_hold_the_rows_of_the_others(readers, tmp_path, name):
     reader = readers[name]
-    (tmp_path / name).write_bytes(reader.args[0].read_bytes() * 10)
+    (tmp_path / name).write_bytes(repeated(reader.args[0], 10))
     _, few, many = (
         peak_bytes(Carrier(reader.func(tmp_path / name, batch_size=500, shard=(0, n)), inline=True).run)
         for n in (2, 2, 50)

@@ -314,3 +314,21 @@ def test_a_row_that_holds_a_wanted_name_is_not_taken_for_the_header(save, text):
 def test_a_number_too_large_for_a_narrow_float_is_a_bad_row(save, batch_size):
     with pytest.raises(StatusError, match=r"line 3, column 'x'.*70000.*float16"):
         read(save("x\ninf\n70000\n"), types={"x": np.float16}, batch_size=batch_size)
+
+
+@pytest.mark.parametrize("kind", [ByLine, ReadCsv, ByArrow])
+@pytest.mark.parametrize("types", [None, TYPES])
+@pytest.mark.parametrize(
+    "text", [CLEAN, "\ufeff" + CLEAN.replace("\n", "\r\n"), CLEAN.replace("name", '"na\nme"')]
+)
+def test_the_header_of_a_joined_file_is_a_bad_row(save, kind, types, text):
+    once = read(save(text), types=types)
+    with pytest.raises(StatusError, match=r"table\.csv, line [56]: this line repeats the header"):
+        collect(kind(save(text * 2), types=types), inline=True)
+    assert collect(kind(save(text * 2), types=types, on_error="skip"), inline=True) == once * 2
+
+
+def test_a_row_may_look_like_the_header(save):
+    assert read(save("word\nword\n")) == [{"word": "word"}]
+    assert read(save("a,b\naa,b\n")) == [{"a": "aa", "b": "b"}]
+    assert read(save("a,b\na,b\n"), names=["a", "b"], skip_lines=1) == [{"a": "a", "b": "b"}]

@@ -356,3 +356,33 @@ def test_npy_that_cannot_be_read(save):
     for array, cause in ((np.array([{}]), "pickled"), (np.array(1), "single value")):
         with pytest.raises(StatusError, match=cause):
             ReadNpy(save(npy(array)))
+
+
+NANOS = pa.time64("ns")
+
+
+@pytest.mark.parametrize(
+    ("kind", "nest"),
+    [
+        (NANOS, lambda time: time),
+        (pa.list_(NANOS), lambda time: [time]),
+        (pa.large_list(NANOS), lambda time: [time]),
+        (pa.struct({"t": NANOS}), lambda time: {"t": time}),
+        (pa.map_(pa.string(), NANOS), lambda time: [("k", time)]),
+    ],
+)
+def test_parquet_never_drops_the_nanoseconds_of_a_time(save, kind, nest):
+    path = save(parquet(pa.table({"a": pa.array([nest(2000), None], kind)})))
+    assert read(ReadParquet(path)) == [{"a": nest(datetime.time(microsecond=2))}, {"a": None}]
+    path = save(parquet(pa.table({"a": pa.array([nest(2001), None], kind)})))
+    for batch_size in None, 2:
+        with pytest.raises(StatusError, match=r"data: column 'a'.*times_as_durations=True"):
+            read(ReadParquet(path, batch_size=batch_size))
+    exact = nest(np.timedelta64(2001, "ns"))
+    assert read(ReadParquet(path, times_as_durations=True)) == [{"a": exact}, {"a": None}]
+    assert read(ReadParquet(path, times_as_durations=True, batch_size=2))[0]["a"][0] == exact
+
+
+@pytest.mark.parametrize("text", ["[1\n2]\n3,4,5\n", '"a\nb"\n1,2,3\n', '{"a": [{}\n{}]}\n{},0,{}\n'])
+def test_json_values_that_span_or_share_lines_are_bad_rows(save, text):
+    assert read(ReadJsonl(save(f"0\n{text}9\n"), on_error="skip")) == [0, 9]
