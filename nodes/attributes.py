@@ -48,6 +48,7 @@ class SetAttributes(Transform[T, T]):
         if not (callable(fn) or isinstance(fn, Setup)):
             raise GraphError(f"SetAttributes takes a function of the item, not {fn!r}")
         self._directory = Path(directory).expanduser().resolve()
+        self.shared_folders = (self._directory,)
         self._fn: Any = fn
         self.survives_errors = not has_state(fn)
 
@@ -60,7 +61,8 @@ class SetAttributes(Transform[T, T]):
     def open(self, ctx: Context) -> None:
         self._fn, self._checkpointed = build(self._fn), ctx.job.checkpointed
         # A job that cannot be resumed needs its mark only while it holds the claim, so all such share one.
-        self._writer = StagedWriter(self._directory, ctx.job.id if self._checkpointed else "")
+        name = ctx.job.id if self._checkpointed else ""
+        self._writer = StagedWriter(self._directory, name, job=ctx.job.id, attempt=ctx.job.attempt)
 
     def apply(self, item: T) -> T:
         result: Any = self._fn(item)
@@ -101,8 +103,10 @@ class _Pin:
         return contextlib.nullcontext()
 
     def table(self, job: Job) -> Table:
-        require_store(self.directory)  # only now, because a SetAttributes further on may have made it
-        return Table(job.pinned[self._key])
+        table = Table(memoryview(job.pinned[self._key]))
+        if not table.types:  # asked only now, because a SetAttributes further on may have made the store
+            require_store(self.directory)
+        return table
 
 
 class LookupAttributes(Transform[Any, Any]):

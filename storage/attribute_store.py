@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -167,11 +167,11 @@ class AttributeStore:
         row, reported = stored.row(host), self._reported.row(host)
         return row if reported is None else (row or {}) | reported
 
-    def _rows(self, stored: Table) -> Iterator[tuple[str, Row]]:
-        reported = dict(self._reported.rows())
-        for host, row in stored.rows():
-            yield host, row | reported.pop(host) if host in reported else row
-        yield from reported.items()
+    def _rows(self, stored: Table) -> Iterable[tuple[str, Row]]:
+        if not self._reported.hosts_changed:
+            return stored.rows()
+        rows = dict(stored.rows())
+        return (rows | {host: rows.get(host, {}) | row for host, row in self._reported.rows()}).items()
 
 
 def require_store(directory: Path) -> None:

@@ -8,9 +8,7 @@ from typing import Any, Literal
 
 from .attribute import (
     CENTRAL,
-    MAX_INT,
     MAX_TEXT,
-    MIN_INT,
     REPORTED,
     TYPE_NAMES,
     Attribute,
@@ -100,11 +98,11 @@ def routine(host: Any, attributes: Any, classes: dict[str, type]) -> str | None:
     """A shortcut: the host's name, if its attributes are plainly valid and like ones that were checked before."""
     if type(attributes) is not dict:
         return None
-    for key, value in attributes.items():
-        if (kind := type(value)) is not classes.get(key) or type(key) is not str:
+    for key in attributes:
+        if (kind := type(value := attributes[key])) is not classes.get(key) or type(key) is not str:
             return None
         if kind is int:
-            if not MIN_INT <= value <= MAX_INT:
+            if value.bit_length() > 63:
                 return None
         elif kind is str:
             if len(value) > MAX_TEXT or not value.isascii():

@@ -4,8 +4,9 @@ import contextlib
 import errno
 import fcntl
 import os
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from .errors import Code, StatusError
@@ -35,17 +36,34 @@ def explained(action: str) -> Iterator[None]:
         raise status_of(error, action) from error
 
 
+class Reading:
+    """An open file, which stays the same one if another takes its name. Dropping it closes it."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        close(self._fd)
+
+    def read(self, start: int, end: int | None = None) -> bytes:
+        """Fewer bytes if the file ends sooner."""
+        left = min(os.fstat(self._fd).st_size, sys.maxsize if end is None else end) - start
+        parts = []
+        while left > 0 and (part := os.pread(self._fd, left, start)):
+            parts.append(part)
+            start, left = start + len(part), left - len(part)
+        return b"".join(parts)
+
+
 class Disk:
     """Nothing is durable until `sync` (a file's bytes) or `sync_folder` (its name)."""
 
     def random(self, size: int) -> bytes:
         return os.urandom(size)
 
-    def read(self, path: Path, offset: int = 0, size: int = -1) -> bytes | None:
+    def reading(self, path: Path) -> Reading | None:
         try:
-            with open(path, "rb", buffering=0) as file:
-                file.seek(offset)
-                return file.read(size)
+            return Reading(os.open(path, os.O_RDONLY))
         except FileNotFoundError:
             return None
 

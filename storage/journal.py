@@ -1,7 +1,7 @@
 """A durable journal: a mirror of some state, followed in the same file by a log of edits to it.
 
 Compaction writes a new file and renames it over the old, so a reader always finds a mirror with its own log
-and needs no lock. What opening can find:
+and needs no lock. What reading can find:
 
     no file                      nothing was stored
     a torn last edit             never acknowledged, so dropped
@@ -17,37 +17,42 @@ from pathlib import Path
 from . import records
 from .disk import DISK, Disk, explained, status_of
 from .errors import Code, StatusError
-from .records import SEAL_BYTES, Contents, Damaged
+from .records import SEAL_BYTES, Contents, Damaged, Mirror
 
 _RESERVE = bytes(64 << 10)
 """Zeros kept ahead of the log: syncing a write that does not grow the file spares a metadata commit."""
 
 
-def read_journal(path: Path, disk: Disk = DISK, known: Contents | None = None) -> Contents | None:
-    """What the journal holds now or, where possible, only what it has gained since `known`. Needs no lock."""
+def read_journal(path: Path, disk: Disk = DISK) -> Contents[memoryview] | None:
+    """What the journal holds now, all read and checked. Needs no lock."""
+    if (found := follow_journal(path, disk, None)) is None or found.mirror is None:
+        return None
+    return Contents(found.mirror[:], found.edits, found.seal, found.end, found.landmark)
+
+
+def follow_journal(path: Path, disk: Disk, known: Contents[Mirror] | None) -> Contents[Mirror] | None:
+    """What the journal has gained since `known` or else all that it holds, with the mirror left on disk."""
     with explained(f"read {path}"):
-        if known is not None:
-            tail = disk.read(path, known.end) or b""
-            more = records.parse_more(memoryview(tail), known)
-            offset, prefix = known.landmark
-            same_file = disk.read(path, offset, len(prefix)) == prefix  # checked last: a file never returns
-            if same_file and tail.find(known.seal, more.end - known.end) < 0:
-                return more
         suspicion = None
-        while (data := disk.read(path)) is not None:
+        while (file := disk.reading(path)) is not None:
             try:
-                return records.parse(data, path)
+                if known is not None:
+                    offset, prefix = known.landmark
+                    if file.read(offset, offset + len(prefix)) == prefix:
+                        return records.parse_more(file, path, known)
+                return records.parse(file, path)
             except Damaged as damage:
                 # A writer can overtake one read, which then shows a gap before a seal. Real damage stays put.
                 if damage.message == suspicion:
                     raise
-                suspicion = damage.message
+                suspicion, known = damage.message, None
     return None
 
 
 def locked(folder: Path) -> StatusError:
     return StatusError(
-        Code.FAILED_PRECONDITION, f"{folder} is locked: another job, node or program is writing to it"
+        Code.FAILED_PRECONDITION,
+        f"{folder} is locked: another job, node or program is writing to it, or a process of an earlier run lives on",
     )
 
 
@@ -69,7 +74,7 @@ class Journal:
         if self._lock is None:
             raise locked(path.parent)
 
-    def recover(self) -> Contents | None:
+    def recover(self) -> Contents[memoryview] | None:
         """Read the journal, and make durable all that it shows: the last writer may have died before a sync."""
         contents = read_journal(self.path, self._disk)
         with explained(f"open {self.path}"):
@@ -103,7 +108,7 @@ class Journal:
     def rewrite(self, mirror: bytes) -> None:
         """Replace mirror and log with a new mirror, durably. A crash or an error leaves the old or the new."""
         disk, seal = self._disk, self._disk.random(SEAL_BYTES)
-        head = records.header(seal) + records.prefix(mirror, seal)
+        head = records.head(mirror, seal)
         with explained(f"write to {self.path}"):
             with contextlib.ExitStack() as failure:
                 fd = disk.create(self._draft, self._mode, like=self.path)

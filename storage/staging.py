@@ -2,6 +2,9 @@
 
 A snapshot closes the changes so far into a numbered block. A commit writes each block in one edit together with
 the writer's mark, which counts its blocks, so a repeated commit sees what is done.
+
+A writer holds the journal's lock for as long as it lives, so no other starts beside it. One of a resumed job also
+leaves the number of its attempt in the store, so that one of an earlier attempt cannot start after it.
 """
 
 from collections.abc import Iterable
@@ -22,10 +25,11 @@ Request = Add | Remove | Replace
 class StagedWriter:
     """Writes to the store in `folder` under the name `writer`. Someone must hold the folder's `Claim`."""
 
-    def __init__(self, folder: Path, writer: str, disk: Disk = DISK) -> None:
+    def __init__(self, folder: Path, writer: str, disk: Disk = DISK, job: str = "", attempt: int = 0) -> None:
         self._folder, self._writer = folder, writer
         self._file = TableFile(folder, disk)
         try:
+            self._begin(f"attempt of {job}", attempt)
             self.restore({"first": 0, "blocks": []})
         except BaseException:
             self._file.close()
@@ -80,9 +84,10 @@ class StagedWriter:
         """`stage` for one `Add`, quicker when it has plain values for keys that the last ones had."""
         mapping: Any = request.mapping
         if self._classes and type(mapping) is dict and len(mapping) == 1:
-            ((given, attributes),) = mapping.items()
-            if host := routine(given, attributes, self._classes):
-                self._open[-1].rows.setdefault(host, {}).update(attributes)
+            (given,) = mapping
+            if host := routine(given, attributes := mapping[given], self._classes):
+                if (row := self._open[-1].rows.setdefault(host, copy := attributes.copy())) is not copy:
+                    row |= copy
                 return
         self.stage([request])
 
@@ -103,6 +108,17 @@ class StagedWriter:
 
     def close(self) -> None:
         self._file.close()
+
+    def _begin(self, mark: str, attempt: int) -> None:
+        latest = self._file.start_writing().marks.get(mark, 0)
+        if attempt < latest:
+            raise StatusError(
+                Code.ABORTED,
+                f"a later run of this job has opened the store in {self._folder}, so this one may not change it; "
+                "if it resumes from an older copy of the checkpoint, use the latest",
+            )
+        if attempt > latest:
+            self._file.write([], {mark: attempt})
 
     def _written(self, at_least: int) -> int:
         """How many of this writer's blocks the store has."""

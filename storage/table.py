@@ -5,7 +5,7 @@
     page   = JSON {host: {key: value}}, for the hosts whose CRC-32 modulo the number of pages is its index
     edit   = JSON {"changes": [change, ...], "marks": {...}}
 
-A page is decoded when first touched, so opening a large store costs little more than reading it.
+A page is read and decoded when first touched, so opening a large store costs no more than opening a small one.
 """
 
 import itertools
@@ -18,30 +18,30 @@ import orjson
 
 from .attribute import Row, invalid, prefix_of
 from .changes import Change
-from .records import Contents
+from .records import Contents, Mirror
 
 PAGES = 1024
 
 
 class Table:
-    def __init__(self, mirror: bytes | memoryview | None = None) -> None:
+    def __init__(self, mirror: Mirror | None = None) -> None:
         self.types: dict[str, str] = {}
         """Of the keys that some host has."""
         self.marks: dict[str, int] = {}
-        """How far each node that writes here has come."""
+        """How far each node that writes here has come, and the latest attempt of each job that was resumed."""
         self.hosts_changed = 0
         self._holders: Counter[str] = Counter()
-        self._pages: list[Any] = [b"{}"] * PAGES
+        self._pages: list[dict[str, Row] | None] = [None] * PAGES
+        """None for one that is still as the mirror has it."""
+        self._mirror, self._bounds = mirror, []
         if mirror is not None:
-            view = memoryview(mirror)
-            start = 8 + int.from_bytes(view[:8], "little")
-            head = orjson.loads(view[8:start])
+            start = 8 + int.from_bytes(mirror[:8], "little")
+            head = orjson.loads(mirror[8:start])
             self.types, self._holders, self.marks = head["types"], Counter(head["holders"]), head["marks"]
-            bounds = itertools.accumulate(head["pages"], initial=start)
-            self._pages = [view[begin:end] for begin, end in itertools.pairwise(bounds)]
+            self._bounds = list(itertools.accumulate(head["pages"], initial=start))
 
     def mirror(self) -> bytes:
-        pages = [orjson.dumps(page) if type(page) is dict else page for page in self._pages]
+        pages = [orjson.dumps(page) if type(page) is dict else page for page in self._all_pages()]
         head = orjson.dumps(
             {
                 "types": self.types,
@@ -52,7 +52,7 @@ class Table:
         )
         return b"".join([len(head).to_bytes(8, "little"), head, *pages])
 
-    def updated(self, contents: Contents | None) -> "Table":
+    def updated(self, contents: Contents[Mirror] | None) -> "Table":
         """The table that a reading of the journal leads to. It may be this one, changed."""
         if contents is None:
             return Table()
@@ -65,11 +65,12 @@ class Table:
 
     def row(self, host: str) -> Row | None:
         """The table's own, so copy it before handing it out."""
-        page = self._pages[index := crc32(host.encode()) % PAGES]
-        return (page if type(page) is dict else self._page(index)).get(host)
+        return (self._pages[index := crc32(host.encode()) % PAGES] or self._page(index)).get(host)
 
     def rows(self) -> Iterator[tuple[str, Row]]:
-        return itertools.chain.from_iterable(self._page(index).items() for index in range(PAGES))
+        """Pages that this decodes are not kept, so that a scan needs little memory."""
+        pages = (page if type(page) is dict else orjson.loads(page) for page in self._all_pages())
+        return itertools.chain.from_iterable(map(dict.items, pages))
 
     def excerpt(self, hosts: Iterable[str]) -> "Table":
         """A copy on which changes to `hosts` have the same effect on `types` as they would have here."""
@@ -106,8 +107,7 @@ class Table:
         pages = self._pages
         for host, given in rows.items():
             if given:
-                if type(page := pages[index := crc32(host.encode()) % PAGES]) is not dict:
-                    page = self._page(index)
+                page = pages[index := crc32(host.encode()) % PAGES] or self._page(index)
                 if (row := page.setdefault(host, given)) is given:
                     gained += given
                 else:
@@ -132,9 +132,17 @@ class Table:
         return lost
 
     def _page(self, index: int) -> dict[str, Row]:
-        if type(page := self._pages[index]) is not dict:
-            page = self._pages[index] = orjson.loads(page)
-        return page  # type: ignore[no-any-return]
+        if (page := self._pages[index]) is None:
+            page = self._pages[index] = orjson.loads(self._encoded(index))
+        return page
+
+    def _all_pages(self) -> list[Any]:
+        """Each one decoded if it has been, and else as JSON."""
+        self._mirror = self._mirror and self._mirror[:]  # one read for all
+        return [self._encoded(index) if page is None else page for index, page in enumerate(self._pages)]
+
+    def _encoded(self, index: int) -> bytes | memoryview:
+        return b"{}" if self._mirror is None else self._mirror[self._bounds[index] : self._bounds[index + 1]]
 
 
 def encode_edit(changes: list[Change] | bytes, marks: dict[str, int]) -> bytes:

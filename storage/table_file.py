@@ -7,8 +7,8 @@ from pathlib import Path
 from .changes import Change
 from .disk import DISK, Disk, explained
 from .errors import StatusError
-from .journal import Journal, locked, read_journal
-from .records import Contents
+from .journal import Journal, follow_journal, locked
+from .records import Contents, Mirror
 from .table import PAGES, Table, encode_edit
 
 MIN_LOG_BYTES = 256 << 10
@@ -42,7 +42,7 @@ class TableFile:
     def __init__(self, folder: Path, disk: Disk = DISK) -> None:
         self._path, self._disk = folder / "attributes.journal", disk
         self._table = Table()
-        self._known: Contents | None = None
+        self._known: Contents[Mirror] | None = None
         self._journal: Journal | None = None
         self._writer: int | None = None
         """The process whose table is known to equal the journal. Any failed write clears it."""
@@ -51,7 +51,7 @@ class TableFile:
     def current(self) -> Table:
         if self._writer != os.getpid():
             known, self._known = self._known, None
-            contents = read_journal(self._path, self._disk, known)
+            contents = follow_journal(self._path, self._disk, known)
             self._table = self._table.updated(contents)
             self._known = contents
         return self._table

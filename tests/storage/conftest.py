@@ -23,6 +23,9 @@ class File:
         self.durable = b""
         self.unsynced = []
 
+    def read(self, start, end=None):
+        return bytes(self.data[start:end])
+
 
 def put(data, offset, written):
     """A write or, for None, a truncation."""
@@ -100,9 +103,8 @@ class FakeDisk:
     def random(self, size):
         return random.Random(next(self.numbers)).randbytes(size)
 
-    def read(self, path, offset=0, size=-1):
-        file = self.names.get(path)
-        return file and bytes(file.data[offset : None if size < 0 else offset + size])
+    def reading(self, path):
+        return self.names.get(path)
 
     def open(self, path):
         return self.hold(self.names[path])

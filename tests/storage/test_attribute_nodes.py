@@ -1,4 +1,5 @@
 import contextlib
+import copy
 import json
 import shutil
 import signal
@@ -9,7 +10,7 @@ import pytest
 from support import collect, under_kills
 
 from examples import attributes as example
-from headrace.engine import Carrier, Code, GraphError, Node, StatusError
+from headrace.engine import Carrier, Code, Context, GraphError, Job, Node, StatusError
 from headrace.nodes import (
     Add,
     Columns,
@@ -23,7 +24,7 @@ from headrace.nodes import (
     Take,
     register_provider,
 )
-from headrace.storage import AttributeStore
+from headrace.storage import AttributeStore, table_file
 from headrace.storage.staging import StagedWriter
 
 
@@ -247,6 +248,45 @@ def test_an_older_copy_of_a_checkpoint_applies_nothing_twice(tmp_path):
     with pytest.raises(StatusError, match="older"):
         run("backup")
     assert stored(tmp_path / "store") == {"h": {"n": -1}}
+
+
+def test_a_process_of_an_earlier_attempt_cannot_change_the_store(tmp_path, monkeypatch):
+    def opened(attempt, job="job"):
+        node = copy.copy(kind)
+        node.open(Context("set", 0, 1, Job(job, checkpointed=True, attempt=attempt)))
+        return contextlib.closing(node)
+
+    def write(node, value):
+        node.apply(value)
+        node.commit(node.snapshot())
+
+    monkeypatch.setattr(table_file, "_DYING_WRITER_S", 0)
+    kind = SetAttributes(tmp_path / "store", lambda value: Add({"h": {"by": value}}))
+    with kind.claim(Job("job")):
+        assert kind.shared_folders == (tmp_path / "store",) and kind.shared_folders[0].is_dir()
+        with opened(0) as cut_off:
+            with pytest.raises(StatusError, match="a process of an earlier run lives on"):
+                opened(1)
+            write(cut_off, "first")
+        with opened(1) as resumed:
+            write(resumed, "second")
+        with pytest.raises(StatusError, match=r"ABORTED.*a later run"):
+            opened(0)  # a replacement that the lost host has started
+        assert stored(tmp_path / "store") == {"h": {"by": "second"}}
+        with opened(1), pytest.raises(StatusError, match="locked"):
+            opened(0)
+        with opened(0, "another job") as other:
+            write(other, "third")
+    assert stored(tmp_path / "store") == {"h": {"by": "third"}}
+
+
+def test_a_worker_that_only_reads_needs_no_sight_of_the_folder(tmp_path):
+    add(tmp_path / "store", {"h": {"n": 1}})
+    node, job = LookupAttributes(tmp_path / "store", str), Job("job")
+    with node.claim(job):
+        shutil.rmtree(tmp_path / "store")
+        node.open(Context("lookup", 0, 1, job))
+        assert node.apply("h") == ("h", {"n": 1})
 
 
 def test_the_example_ends_the_same_under_kills(tmp_path):

@@ -65,6 +65,17 @@ def test_the_first_format_still_opens(tmp_path):
         assert len(store.hosts("n>=0")) == 100
         store.add({"h3": {"cores": 1}})
         assert store.hosts("cores>0") == {"h1", "h3"}
+        whole = store.hosts_to_attributes()
+    assert (tmp_path / "attributes.journal").read_bytes().startswith(b"headrace\2")
+    assert stored(tmp_path) == whole
+
+
+def test_the_second_format_still_opens(tmp_path):
+    """The sample has a mirror of several blocks, and a log. It must never be made anew."""
+    shutil.copytree(Path(__file__).parent / "format-2", tmp_path, dirs_exist_ok=True)
+    with AttributeStore(tmp_path) as store:
+        assert store.values(7) == {"n": 7, "city": "Zürich"}
+        assert store.attributes_to_hosts("n") == {"n": {str(n): n for n in range(1000)}}
 
 
 def test_an_attribute_is_immutable_and_compares_on_all_fields():
@@ -226,6 +237,28 @@ def test_a_damaged_store_is_refused_untouched(store):
     path.write_bytes(damaged := path.read_bytes().replace(b"nvidia", b"nvidea"))
     with pytest.raises(StatusError, match=r"DATA_LOSS.*attributes.journal is damaged"):
         AttributeStore(store.directory)
+    assert path.read_bytes() == damaged
+
+
+def test_damage_in_a_large_store_stops_every_writer_and_each_query_that_meets_it(store):
+    store.add({n: {"text": f"<{n}>" * 20} for n in range(1000)})
+    store.close()
+    path = store.directory / "attributes.journal"
+    whole = path.read_bytes()
+    at = whole.index(b"<", len(whole) // 2)
+    path.write_bytes(damaged := whole[:at] + b"(" + whole[at + 1 :])
+    refused = []
+    with AttributeStore(store.directory) as reader:
+        for n in range(1000):
+            try:
+                assert reader.values(n) == {"text": f"<{n}>" * 20}
+            except StatusError as error:
+                assert error.code == Code.DATA_LOSS
+                refused.append(n)
+        assert 0 < len(refused) < 500
+        for action in reader.hosts, lambda: reader.add({"new": "a"}):
+            with pytest.raises(StatusError, match="DATA_LOSS"):
+                action()
     assert path.read_bytes() == damaged
 
 

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from headrace.storage import CheckpointStore, Code, StatusError, checkpoints
-from headrace.storage.disk import Disk
+from headrace.storage.disk import Reading
 from headrace.storage.journal import Journal, read_journal
 
 EDITS = [b"first", b"second edit", b"third"]
@@ -55,25 +55,25 @@ def test_damage_at_any_byte_is_refused_untouched_or_is_harmless(path):
             harmless += 1
         except StatusError as error:
             assert str(path) in str(error) and path.read_bytes() == damaged
-    assert harmless == 4 * 8  # the seals
+    assert harmless == 5 * 8  # the seals
 
 
 def test_a_newer_format_is_refused_untouched(path):
-    path.write_bytes(newer := b"headrace\2" + path.read_bytes()[9:])
+    path.write_bytes(newer := b"headrace\3" + path.read_bytes()[9:])
     error = refusal(recovered, path)
-    assert error.code == Code.FAILED_PRECONDITION and "version 2" in str(error)
+    assert error.code == Code.FAILED_PRECONDITION and "version 3" in str(error)
     assert path.read_bytes() == newer
 
 
-def test_a_read_that_a_writer_overtook_is_not_damage(path):
-    class Overtaken(Disk):
-        gap = b"second edit"
+def test_a_read_that_a_writer_overtook_is_not_damage(path, monkeypatch):
+    read, gaps = Reading.read, [b"second edit"]
 
-        def read(self, *arguments):
-            gap, self.gap = self.gap, b"nothing"
-            return super().read(*arguments).replace(gap, bytes(len(gap)))
+    def overtaken(*arguments):
+        data = read(*arguments)
+        return data.replace(gaps[0], bytes(len(gaps.pop()))) if gaps and gaps[0] in data else data
 
-    assert read_journal(path, Overtaken()).edits == EDITS
+    monkeypatch.setattr(Reading, "read", overtaken)
+    assert read_journal(path).edits == EDITS and not gaps
 
 
 def test_compaction_keeps_the_permissions(path):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from headrace.storage import Code, StatusError, journal, records
-from headrace.storage.journal import Journal, read_journal
+from headrace.storage.journal import Journal, follow_journal, read_journal
 
 PATH = Path("/folder/test.journal")
 payloads = st.binary(max_size=40)
@@ -17,12 +17,16 @@ faults = st.none() | st.tuples(st.integers(0, 7), st.sampled_from(["crash", "ful
 @pytest.fixture(autouse=True)
 def small_reserve(monkeypatch):
     monkeypatch.setattr(journal, "_RESERVE", bytes(100))
+    monkeypatch.setattr(records, "_BLOCK_BYTES", 16)
 
 
 def listed(contents, before=()):
     if contents is None:
         return []
-    return [*(before if contents.mirror is None else [bytes(contents.mirror)]), *map(bytes, contents.edits)]
+    return [
+        *(before if contents.mirror is None else [bytes(contents.mirror[:])]),
+        *map(bytes, contents.edits),
+    ]
 
 
 class JournalMachine(RuleBasedStateMachine):
@@ -104,7 +108,7 @@ class JournalMachine(RuleBasedStateMachine):
 
     @invariant()
     def a_reader_follows(self):
-        self.known = read_journal(PATH, self.disk, self.known)
+        self.known = follow_journal(PATH, self.disk, self.known)
         self.followed = listed(self.known, self.followed)
         assert [self.followed] == self.possible
 
@@ -121,7 +125,7 @@ def test_what_was_acknowledged_survives(run_machine):
         (Journal, "rewrite", "disk.sync(fd)", "pass"),
         (Journal, "rewrite", "disk.sync_folder(self.path.parent)", "pass"),
         (Journal, "_settle", "self._disk.truncate(self._fd, self._end)", "pass"),
-        (records, "parse_more", "_checksum(payload, known.seal) != checksum", "not checksum"),
+        (records, "_records", "_checksum(payload, known.seal) != checksum", "not checksum"),
     ],
     ids=[
         "edit unsynced",

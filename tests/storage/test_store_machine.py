@@ -8,7 +8,7 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from headrace.storage import AttributeStore, Code, StatusError, journal, table, table_file
+from headrace.storage import AttributeStore, Code, StatusError, journal, records, table, table_file
 from headrace.storage.changes import Add, Remove, Replace
 from headrace.storage.staging import StagedWriter
 from headrace.storage.table import Table
@@ -32,6 +32,7 @@ faults = st.none() | st.tuples(st.integers(0, 10), st.sampled_from(["crash", "fu
 def small_limits(monkeypatch):
     monkeypatch.setattr(journal, "_RESERVE", bytes(500))
     monkeypatch.setattr(table_file, "MIN_LOG_BYTES", 0)
+    monkeypatch.setattr(records, "_BLOCK_BYTES", 32)
     monkeypatch.setattr(table, "PAGES", 2)
     monkeypatch.setattr(table_file, "PAGES", 32)
 
@@ -178,11 +179,14 @@ class StagingMachine(RuleBasedStateMachine):
         self.writer.restore(pickle.loads(state))
         self.writer.commit(pickle.loads(self.snapshots[0][0]))
 
+    def contents(self):
+        return {path: bytes(file.data) for path, file in self.disk.names.items()}
+
     @rule()
     def a_repeated_commit_writes_nothing(self):
-        before = self.disk.read(FOLDER / "attributes.journal")
+        before = self.contents()
         self.writer.commit(pickle.loads(self.snapshots[0][0]))
-        assert self.disk.read(FOLDER / "attributes.journal") == before
+        assert self.contents() == before
 
     @rule()
     def next_epoch(self):
