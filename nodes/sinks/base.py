@@ -4,14 +4,12 @@ Where a file ends depends on its rows alone. A frame is encoded whole, and is ha
 another result than going row by row: when it fails, changes the layout, or passes the end of a file.
 """
 
-import collections
 import contextlib
 import dataclasses
 import itertools
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Unpack
 
@@ -30,9 +28,9 @@ from headrace.storage import DISK
 
 from ..columns import Columns
 from .folder import OutputFolder
+from .publisher import Publisher
 
 FORMAT = 1
-_CONVERTERS = 2
 
 
 class SinkOptions(NodeOptions, total=False):
@@ -139,9 +137,7 @@ class FileSink(Node[Any, Any]):
         self._tail, self._ended = _Tail(), False
         self._file: BinaryIO | None = None
         self._failure: Exception | None = None
-        self._pool = ThreadPoolExecutor(_CONVERTERS, "headrace-sink")
-        self._publishing: collections.deque[Future[None]] = collections.deque()
-        self._committed = 0
+        self._publisher = Publisher(self._output, self.convert if self.converts else None)
 
     def process(self, item: Any) -> Iterator[Reject]:
         return self._put(item, True) if isinstance(item, self.batch_types) else self._put([item], False)
@@ -173,30 +169,22 @@ class FileSink(Node[Any, Any]):
             raise StatusError(
                 Code.FAILED_PRECONDITION, "the sink's state is from a newer version of Headrace"
             )
-        self._let_go()
+        self._drop_file()
+        self._publisher.reset()
         self._tail, self._ended, self.layout = _Tail(**state["tail"]), state["ended"], state["layout"]
-        self._failure, self._committed = None, 0
+        self._failure = None
         self._output.rewind(self._ctx.epoch, self._tail.number, self._tail.length)
         if self._tail.length:
             self._file = self._output.spool(self._ctx.epoch, self._tail.number).open("r+b")
             self._file.seek(self._tail.length)
 
     def commit(self, state: dict[str, Any]) -> None:
-        epoch, files, pending = self._ctx.epoch, state["tail"]["number"], self._publishing
         with self._writing():
-            for number in range(self._committed, files):
-                pending.append(
-                    self._pool.submit(self._publish, epoch, number, pending[-1] if pending else None)
-                )
-            self._committed = max(self._committed, files)
-            while pending and (state["ended"] or len(pending) > _CONVERTERS or pending[0].done()):
-                pending.popleft().result()
-            if state["ended"]:
-                self._output.end_epoch(epoch, files)
+            self._publisher.commit(self._ctx.epoch, state["tail"]["number"], state["ended"])
 
     def close(self) -> None:
-        self._let_go()
-        self._pool.shutdown()
+        self._drop_file()
+        self._publisher.close()
 
     def _put(self, rows: Any, is_batch: bool) -> Iterator[Reject]:
         count = rows.num_rows if isinstance(rows, Columns) else len(rows)
@@ -268,16 +256,8 @@ class FileSink(Node[Any, Any]):
             if not self._tail.length:
                 self._output.sync()
 
-    def _publish(self, epoch: int, number: int, previous: Future[None] | None) -> None:
-        self._output.complete(epoch, number, self.convert if self.converts else None)
-        if previous is not None:
-            previous.result()
-        self._output.publish(epoch, number)
-
-    def _let_go(self) -> None:
-        """Stop touching files. What fails here is either past the last snapshot, or is committed again."""
-        while self._publishing:
-            self._publishing.popleft().exception()
+    def _drop_file(self) -> None:
+        """What cannot be written now lies past the last snapshot."""
         if self._file is not None:
             with contextlib.suppress(OSError):
                 self._file.close()
