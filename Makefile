@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SOURCE := storage engine nodes scripts
+ISOLATED := python tests/loopback.py
+BEHAVIOUR := $(patsubst %,tests/test_%.py,running recovery errors values graphs resume seeing)
 
-.PHONY: compiled demo test test-long lint bench
+.PHONY: compiled demo test test-ray test-long lint bench
 
 .venv/ready: setup.cfg
 	$(PYTHON) -m venv .venv
@@ -18,6 +20,11 @@ demo: compiled
 
 test: compiled
 	$(BIN)/pytest -q -n 2
+	$(BIN)/$(ISOLATED) $(BIN)/pytest -q --executor=ray @tests/cluster/short.txt
+
+# The behaviour tests again, on a cluster of three Ray nodes.
+test-ray: compiled
+	$(BIN)/$(ISOLATED) $(BIN)/pytest -q --executor=ray -m "not one_machine" tests/cluster $(BEHAVIOUR)
 
 test-long: compiled
 	$(BIN)/pytest -q -n 2 --hypothesis-profile=long --timeout=0
@@ -38,4 +45,4 @@ lint: .venv/ready
 
 bench: .venv-bench/ready
 	.venv-bench/bin/python -m compileall -q $(SOURCE)
-	.venv-bench/bin/python -m benchmarks $(ROWS)
+	.venv-bench/bin/$(ISOLATED) .venv-bench/bin/python -m benchmarks $(ROWS)

@@ -40,7 +40,9 @@ def main(arguments):
     if arguments[0] == "--inside":
         return _inside(arguments[1:])
     if not shutil.which("unshare") or subprocess.run([*_UNSHARE, "true"]).returncode:
-        print("Skipped: Ray needs a network namespace here, which this system does not allow.", file=sys.stderr)
+        print(
+            "Skipped: Ray needs a network namespace here, which this system does not allow.", file=sys.stderr
+        )
         return int("HEADRACE_NO_SKIPS" in os.environ)
     return subprocess.run([*_UNSHARE, sys.executable, __file__, "--inside", *arguments]).returncode
 

@@ -16,6 +16,9 @@ from .launch import Brief, ClusterOptions, prepare
 from .local import LocalSession
 from .session import Session
 
+_RAY_STRIDE = 8
+"""A call through Ray costs about a millisecond."""
+
 
 class Executor:
     """Makes every check that can be made before anything starts, and then opens sessions."""
@@ -31,6 +34,7 @@ class Executor:
         attributes: Path | None,
     ) -> None:
         _check(inline, name, address)
+        plan = dataclasses.replace(plan, stride=_RAY_STRIDE) if name == "ray" else plan
         self._plan, self._steps, self._classes = plan, steps, classes
         self._on_ray, self._address, self._attributes = name == "ray", address, attributes
         self._segments: dict[int, object] = {}

@@ -21,6 +21,8 @@ _THREAD_SETTINGS = (
     "NUMBA_NUM_THREADS",
 )
 
+Streams = tuple[int | None, int | None]
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -86,13 +88,16 @@ def spawn(
     descriptors: Sequence[int],
     variables: Mapping[str, str],
     path: Sequence[str],
-    folder: str | None,
+    folder: str | None = None,
+    streams: Streams = (None, None),
 ) -> "subprocess.Popen[bytes]":
     """A new Python in a session of its own, which calls the module's `main` with the descriptors."""
     boot = f"import sys; sys.path[:] = sys.argv[2:]; from {module} import main; main(*map(int, sys.argv[1].split()))"
     return subprocess.Popen(
         [sys.executable, "-c", boot, " ".join(map(str, descriptors)), *map(str, path)],
         stdin=subprocess.DEVNULL,
+        stdout=streams[0],
+        stderr=streams[1],
         env=variables,
         cwd=folder,
         pass_fds=descriptors,

@@ -71,7 +71,6 @@ class LocalSession:
                 [*own, *fences, *brief.segments, *feed_fds.values()],
                 {**variables, _MARKER: self._marker},
                 sys.path,
-                None,
             )
             undo.callback(self._wait_for_exit)
             undo.callback(near.shutdown, socket.SHUT_RDWR)

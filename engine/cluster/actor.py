@@ -11,11 +11,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy.typing as npt
+import ray
 
+from .. import system
 from ..caller.launch import Launch
 from ..memory import sharing
 from ..memory.arena import Arena
 from ..request_ids import RecentRequestIds
+from .calls import Pickup, collect
 from .host import HostProcess, Surroundings
 from .parcels import Parcel, Want, gather, scatter
 
@@ -26,18 +29,17 @@ _NEWS_BYTES = 1 << 20
 
 class HostCarrier:
     def __init__(self) -> None:
+        system.reuse_freed_memory()
         self._arena = Arena()
         self._process: HostProcess | None = None
         self._delivering, self._listening = threading.Lock(), threading.Lock()
         self._delivered = RecentRequestIds(_REMEMBERED_DELIVERIES)
-        self._early: dict[int, tuple[list[int], bytes, tuple[Parcel, ...]]] = {}
+        self._early: dict[int, tuple[list[int], bytes, list[Parcel]]] = {}
         self._next = 0
         self._last_news: tuple[int, bytes | None] = (0, b"")
 
     def survey(self, paths: Sequence[str]) -> tuple[list[str], list[str]]:
         """The GPUs that Ray has granted, and those of the paths that do not exist here."""
-        import ray
-
         return list(map(str, ray.get_gpu_ids())), [path for path in paths if not os.path.exists(path)]
 
     def open(self, launch: Launch, segments: dict[int, npt.NDArray[Any]], surroundings: Surroundings) -> None:
@@ -49,12 +51,22 @@ class HostCarrier:
                 ours = {theirs: fd for theirs, (fd, _) in copies.items()}
                 self._process = HostProcess(launch, self._arena, ours, surroundings)
 
+    @ray.method(concurrency_group="reading")  # two hosts may wait for each other in `deliver`
     def read(self, wants: list[Want]) -> Parcel:
         return gather(self._arena, wants)
 
-    def deliver(self, request_id: int, number: int, unused: list[int], mail: bytes, *parcels: Parcel) -> None:
+    def deliver(
+        self,
+        request_id: int,
+        number: int,
+        unused: list[int],
+        mail: bytes,
+        parcel: Parcel,
+        pickups: list[Pickup],
+    ) -> None:
         """In the order of `number`: give up the `unused` regions, store the frames, and pass on the mail."""
         assert self._process is not None
+        parcels = [parcel, *collect(pickups)]
         with self._delivering:
             if self._delivered.add(request_id):
                 self._early[number] = unused, mail, parcels
@@ -63,8 +75,8 @@ class HostCarrier:
                 self._next += 1
                 for region in unused:
                     self._arena.discard(region)
-                for parcel in parcels:
-                    scatter(self._arena, parcel)
+                for each in parcels:
+                    scatter(self._arena, each)
                 self._process.socket.sendall(mail)
 
     def listen(self, request_id: int) -> bytes | None:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import system
-from ..caller.launch import Launch, spawn
+from ..caller.launch import Launch, Streams, spawn
 from ..memory import sharing
 from ..memory.arena import Arena
 from ..processes.child import become_parent
@@ -41,7 +41,12 @@ class HostProcess:
     """The parent's handle on it."""
 
     def __init__(
-        self, launch: Launch, arena: Arena, segments: Mapping[int, int], surroundings: Surroundings
+        self,
+        launch: Launch,
+        arena: Arena,
+        segments: Mapping[int, int],
+        surroundings: Surroundings,
+        streams: Streams = (None, None),
     ) -> None:
         """`segments` has, for the descriptor of each shared segment in the caller, the one that it has here."""
         given = surroundings.environment.items()
@@ -56,6 +61,7 @@ class HostProcess:
                 {**os.environ, **environment},
                 list(dict.fromkeys([*surroundings.path, *sys.path])),
                 surroundings.folder if os.path.isdir(surroundings.folder) else None,
+                streams,
             )
         self.socket.sendall(pack((launch, dict(segments))))
         self._lifeline = self.socket.dup()

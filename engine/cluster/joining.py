@@ -7,6 +7,7 @@ import functools
 import logging
 import math
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,19 +18,32 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from headrace.storage import Code, StatusError
 
+from .. import system
 from ..caller.launch import ClusterOptions
 from ..errors import GraphError
 from ..placement import Host, Place
 from .actor import HostCarrier
-from .routes import insist
+from .calls import DIRECT_CALLS, insist
 
-_ACTOR_THREADS = 4
+_ACTOR_THREADS = 6
 _SETTLE_S = 2.0
 """How long Ray may go on counting the CPUs of a job that has just ended."""
 _GRANT_S = 120.0
 
 
+def silence_ray() -> tuple[int, int]:
+    """Ray prints news of the whole cluster, which its logs have too. Returns the real output and error streams."""
+    streams = os.dup(1), os.dup(2)
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+        os.dup2(nowhere.fileno(), 2)
+    sys.stderr = open(streams[1], "w", buffering=1)  # noqa: SIM115
+    return streams
+
+
 def connect(options: ClusterOptions) -> None:
+    os.environ.update(DIRECT_CALLS)
+    system.reuse_freed_memory()
     try:
         ray.init(
             options.address, runtime_env=options.runtime_env, logging_level=logging.ERROR, log_to_driver=False
@@ -76,7 +90,9 @@ def start_carriers(places: Iterable[Place]) -> dict[Host, Any]:
     for host, indices in places:
         replicas[host] += 1
         gpus[host].update(indices)
-    remote: Any = ray.remote(HostCarrier)
+    remote: Any = ray.remote(concurrency_groups={"reading": 2}, runtime_env={"env_vars": DIRECT_CALLS})(
+        HostCarrier
+    )
     return {
         host: remote.options(
             num_cpus=min(count, math.floor(host.cpus)),

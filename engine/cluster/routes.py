@@ -10,13 +10,11 @@ import functools
 import itertools
 import socket
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import ray
-from ray.exceptions import ActorUnavailableError, RayError
+from ray.exceptions import RayError
 
 from ..errors import HostLost
 from ..memory.arena import Arena
@@ -24,28 +22,12 @@ from ..processes.link import pack
 from ..processes.poller import Handoff, Peer
 from ..request_ids import RecentRequestIds, unique_request_id
 from ..routing.runs import Frame
+from .calls import Pickup, collect, insist
 from .parcels import Want, gather, scatter
 
 _UNDER_WAY = 3
 """Deliveries to one host. What comes meanwhile is gathered into the next."""
 _REMEMBERED_FRAMES = 4096
-_PATIENCE_S = 30.0
-_RETRY_S = 0.1
-
-
-def insist(
-    host: str, call: Callable[[], Any], first: Any = None, on: type[Exception] = ActorUnavailableError
-) -> Any:
-    """The result of a call to an actor, which is made again after such an error. `first` is one already made."""
-    deadline = None
-    while True:
-        try:
-            return ray.get(call() if first is None else first)
-        except RayError as error:
-            first, deadline = None, deadline or time.monotonic() + _PATIENCE_S
-            if not isinstance(error, on) or time.monotonic() > deadline:
-                raise HostLost(host, " ".join(str(error).split())) from None
-            time.sleep(_RETRY_S)
 
 
 class Route:
@@ -69,12 +51,9 @@ class Route:
         if not self._copied.add(serial) and frame.size == length:
             return 0
         self._held.append(frame)
-        self._wants.setdefault(source, []).append((frame.ref, items))
-        return length + max(0, frame.size - length) * len(items) // frame.count
-
-    def parcel(self, wants: list[Want]) -> Any:
-        """Frames from this host, or a reference to them."""
-        return self.actor.read.remote(wants)
+        size = length + max(0, frame.size - length) * len(items) // frame.count
+        self._wants.setdefault(source, []).append(Want(frame.ref, frame.size, items, size))
+        return size
 
     def _launch(self, number: int, work: Callable[[dict["Route", list[Want]]], object]) -> None:
         self._under_way[number], wants, self._held, self._wants = self._held, self._wants, [], {}
@@ -104,12 +83,14 @@ class Away(Route):
             self._launch(number, functools.partial(self._deliver, head))
 
     def _deliver(self, head: tuple[Any, ...], wants: dict[Route, list[Want]]) -> None:
-        """Ray takes the parcels straight from their hosts to this one. If one is lost, its listener says which."""
-
-        def call() -> Any:
-            return self.actor.deliver.remote(*head, *(source.parcel(each) for source, each in wants.items()))
-
-        insist(self.name, call, on=RayError)
+        """The host fetches what lies on others itself. If one of those is lost, its own listener will say so."""
+        ours = gather(
+            self._arena, [want for source in wants if type(source) is Home for want in wants[source]]
+        )
+        pickups = [
+            Pickup(source.name, source.actor, wants[source]) for source in wants if type(source) is Away
+        ]
+        insist(self.name, functools.partial(self.actor.deliver.remote, *head, ours, pickups), on=RayError)
 
     def _listen(self, news: socket.socket) -> None:
         with news, contextlib.suppress(OSError):
@@ -134,9 +115,6 @@ class Home(Route):
         """To be done once the frames are here."""
         self._waiting: collections.deque[tuple[int, list[Callable[[], object]]]] = collections.deque()
 
-    def parcel(self, wants: list[Want]) -> Any:
-        return gather(self._arena, wants)
-
     def flush(self) -> None:
         if (self.calls or self.actions) and len(self._under_way) < _UNDER_WAY:
             if self.calls and self.crew is not None:
@@ -151,9 +129,8 @@ class Home(Route):
                 action()
 
     def _collect(self, wants: dict[Route, list[Want]]) -> None:
-        calls = {source: functools.partial(source.parcel, each) for source, each in wants.items()}
-        for source, first in {source: call() for source, call in calls.items()}.items():
-            scatter(self._arena, insist(source.name, calls[source], first, on=RayError))
+        for parcel in collect(Pickup(source.name, source.actor, each) for source, each in wants.items()):
+            scatter(self._arena, parcel)
 
 
 def _raise(error: Exception) -> None:

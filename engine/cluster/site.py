@@ -33,8 +33,9 @@ from ..routing.router import Router
 from ..routing.runs import Run
 from ..stats import Vitals
 from . import joining
+from .calls import insist_on_all
 from .host import HostProcess, Surroundings
-from .routes import Away, Home, Route, insist
+from .routes import Away, Home, Route
 
 _CLOSE_S = 15.0
 
@@ -102,6 +103,7 @@ class Cluster:
     def _join(self, brief: Brief, undo: contextlib.ExitStack) -> None:
         options, plan = brief.cluster, brief.launch.plan
         assert options is not None
+        streams = joining.silence_ray()
         joining.connect(options)
         wanted = [(spec.options.replicas, spec.options.gpus) for spec in plan.specs]
         hosts = joining.survey(
@@ -125,17 +127,20 @@ class Cluster:
         routes: dict[Host, Route] = {}
         if hosts[0] in actors:
             process = HostProcess(
-                launch, self._arena, {fd: fd for fd in brief.segments}, surroundings(hosts[0])
+                launch, self._arena, {fd: fd for fd in brief.segments}, surroundings(hosts[0]), streams
             )
             undo.callback(process.close)
             routes[hosts[0]], self._home.crew = self._home, self._hear(self._home.name, process.socket)
         if others := {host: actor for host, actor in actors.items() if host is not hosts[0]}:
             segments = {fd: np.frombuffer(sharing.inherited(fd), np.uint8) for fd in brief.segments}
             shared = ray.put(launch), ray.put(segments)
-            calls = {h: functools.partial(a.open.remote, *shared, surroundings(h)) for h, a in others.items()}
-            opening = {host: call() for host, call in calls.items()}
+            list(
+                insist_on_all(
+                    (str(h), functools.partial(a.open.remote, *shared, surroundings(h)))
+                    for h, a in others.items()
+                )
+            )
             for host, actor in others.items():
-                insist(str(host), calls[host], opening[host])
                 near, far = socket.socketpair()
                 self._hear(str(host), near)
                 self._away.append(route := Away(str(host), actor, self._arena, self._soon, far))
