@@ -66,6 +66,8 @@ class FileSink(Node[Any, Any]):
     """Items of these types hold many rows. Any other item is one row."""
     layout: Any = None
     """Plain data that `encode` learns from the rows, such as column names. Assign to it; it is saved."""
+    rows_at_once = sys.maxsize
+    """The most rows for one call of `encode`. Text is made faster in pieces that stay in the cache."""
 
     outputs = ()
     single_worker = True
@@ -191,7 +193,8 @@ class FileSink(Node[Any, Any]):
         spans = [(0, count)] if count else []
         while spans:
             start, stop = spans.pop()
-            cut = start + max(1, self._most_rows - self._tail.rows)  # a resume may have lowered the limit
+            room = max(1, self._most_rows - self._tail.rows)  # a resume may have lowered the limit
+            cut = start + min(room, self.rows_at_once)
             if cut >= stop:
                 span = rows if stop - start == count else _slice(rows, start, stop)
                 layout, alone, cut = self.layout, stop - start == 1, (start + stop) // 2

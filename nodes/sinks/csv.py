@@ -45,6 +45,7 @@ class WriteCsv(FileSink):
     """Rows as UTF-8 CSV, with a header in each file. The columns are the first row's, unless they are given."""
 
     suffix = ".csv"
+    rows_at_once = 4096
 
     def __init__(
         self,

@@ -29,6 +29,7 @@ class WriteJsonl(FileSink):
     """Each item, or each row of `Columns`, as a line of JSON. `nan="null"` allows NaN and infinity, as null."""
 
     suffix = ".jsonl"
+    rows_at_once = 4096
 
     def __init__(
         self,
