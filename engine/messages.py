@@ -101,9 +101,9 @@ class Published(NamedTuple):
     """Offset, length, size with all its blocks, and number of items."""
     ports: bytes | None = None
     groups: tuple[bytes, ...] = ()
+    letters: dict[int, dict[str, Any]] | None = None
     origins: Indices | None = None
     """From a keyed node: for each output, the index of its input in the order."""
-    letters: dict[int, dict[str, Any]] | None = None
     failure: Failure | None = None
     busy_s: float = 0.0
     private_bytes: int = 0

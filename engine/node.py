@@ -50,6 +50,7 @@ class To:
 class Many:
     """Several small outputs at once, which spares the engine a look at each.
 
+    `items` is a list, range, array or other sequence. Slices of it are pickled, and the reader iterates over those.
     The items must share nothing mutable with each other, and the node must never touch them again.
     """
 
@@ -169,6 +170,8 @@ class Node(Generic[In, Out]):
     """The output ports; a bare output goes to the first. A sink has none."""
     input_limit: int | None = None
     """The node takes no more items than this in an epoch."""
+    state_period: int = 1
+    """The state is smallest after each so many inputs, which is when the engine prefers to take a snapshot."""
     input_join: Join | None = None
     in_waves: bool = False
     """It sends as many outputs at once as its one edge holds, and then waits until all are processed."""

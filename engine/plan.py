@@ -37,6 +37,7 @@ class Spec:
     finishes: bool = False
     commits: bool = False
     limit: int | None = None
+    state_period: int = 1
     join: Join | None = None
     in_waves: bool = False
     grows: bool = False
@@ -78,6 +79,8 @@ class Plan:
     window_bytes: int
     """Each writer's share of `memory`."""
     max_errors: int | None
+    stride: int = 1
+    """How many times longer than usual tasks should take, because messages are dear."""
 
     def timing_source(self, stage: int) -> str | None:
         """A node, this one or one before it, that makes the order of this one's input depend on timing."""

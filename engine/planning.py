@@ -79,6 +79,7 @@ def _spec(step: Step, name: str, inlets: tuple[Inlet, ...], ports: list[str]) ->
         finishes=defines(node, "finish"),
         commits=defines(node, "commit"),
         limit=node.input_limit,
+        state_period=node.state_period if options.key is None else 1,
         join=node.input_join,
         in_waves=node.in_waves,
         is_end=not ports or defines(node, "commit"),

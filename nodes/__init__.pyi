@@ -8,6 +8,7 @@ from .batching import Batch as Batch
 from .batching import Rebatch as Rebatch
 from .batching import Unbatch as Unbatch
 from .columns import Columns as Columns
+from .columns import Rows as Rows
 from .external import ExternalDataset as ExternalDataset
 from .external import register_provider as register_provider
 from .functions import Filter as Filter

@@ -4,10 +4,10 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
-from headrace.engine import Context, GraphError, Join, MessageType, Node, NodeOptions, check_count
+from headrace.engine import Context, GraphError, Join, Many, MessageType, Node, NodeOptions, check_count
 
 from . import collate as collating
-from .columns import Columns
+from .columns import Columns, Rows, in_bulk
 
 
 class Batch(Node[Any, Any]):
@@ -32,7 +32,9 @@ class Batch(Node[Any, Any]):
         self._drop_last = drop_last
         self._items: list[Any] = []
         self.draws_random = callable(collate)
-        if max_wait is not None:
+        if max_wait is None:
+            self.state_period = self._n
+        else:
             if not max_wait > 0:
                 raise GraphError(f"Batch: max_wait must be a positive number of seconds, not {max_wait!r}")
             self.input_join = Join("any", patience=(self._n, max_wait))
@@ -78,7 +80,9 @@ class Unbatch(Node[Any, Any]):
     draws_random = False
 
     def process(self, item: Any) -> Iterable[Any]:
-        return iter(collating.uncollate(item))
+        if isinstance(item, Columns) and all(map(in_bulk, item.values())):
+            return (Many(Rows(list(item), list(item.values()))),)
+        return (Many(item),) if in_bulk(item) else iter(collating.uncollate(item))
 
 
 class RowBuffer(Node[Mapping[str, Any], Columns]):

@@ -20,7 +20,7 @@ def collate(items: Sequence[Any], what: str = "the item") -> Any:
     """
     first, kinds = items[0], set(map(type, items))
     if all(issubclass(kind, np.ndarray | np.generic) for kind in kinds):
-        return _stack(items, what)
+        return _stack(items, kinds, what)
     if all(issubclass(kind, (*_NUMBER_DTYPES, np.number, np.bool_)) for kind in kinds):
         return _numbers(items, kinds, what)
     if all(issubclass(kind, Mapping) for kind in kinds):
@@ -85,14 +85,17 @@ def _check_alike(found: set[Any], what: str, aspect: str) -> None:
         raise ValueError(f"cannot collate: {what} has the {aspect} {' and '.join(shown[:4])} in one batch")
 
 
-def _stack(arrays: Sequence[Any], what: str) -> Any:
+def _stack(arrays: Sequence[Any], kinds: set[type], what: str) -> Any:
     _check_alike({array.shape for array in arrays}, what, "shapes")
     dtype = common_dtype({array.dtype for array in arrays}, f"cannot collate: {what}")
-    if any(isinstance(array, np.ma.MaskedArray) for array in arrays):
+    if kinds != {np.ndarray} and any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
         return np.ma.stack(arrays)
     stacked = empty((len(arrays), *arrays[0].shape), dtype)
-    for row, array in enumerate(arrays):
-        stacked[row, ...] = array
+    if dtype.hasobject:  # numpy would look for more dimensions inside the objects
+        for row, array in enumerate(arrays):
+            stacked[row, ...] = array
+    else:
+        stacked[...] = arrays
     return stacked
 
 

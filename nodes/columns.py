@@ -7,6 +7,8 @@ from typing import Any, Self
 import numpy as np
 import numpy.typing as npt
 
+_SMALL_ROW_BYTES = 4096
+
 
 class Columns(Mapping[str, npt.NDArray[Any]]):
     """A mapping of equally long arrays, which sinks and `Unbatch` treat as rows."""
@@ -33,11 +35,7 @@ class Columns(Mapping[str, npt.NDArray[Any]]):
 
     def rows(self) -> list[dict[str, Any]]:
         """A dict for each row, with Python values for one-dimensional columns."""
-        values = [
-            array.tolist() if array.ndim == 1 and array.dtype.kind not in "mM" else array
-            for array in self._arrays.values()
-        ]
-        return to_rows(list(self._arrays), values)
+        return list(Rows(list(self._arrays), list(self._arrays.values())))
 
     def __getitem__(self, name: str) -> npt.NDArray[Any]:
         return self._arrays[name]
@@ -58,6 +56,39 @@ class Columns(Mapping[str, npt.NDArray[Any]]):
 
     def __repr__(self) -> str:
         return f"Columns({self._arrays!r})"
+
+
+class Rows(Sequence[dict[str, Any]]):
+    """Dicts that are still in columns. Inside a `Many` they cross an edge like that, and are made by the reader.
+
+    A column is a list or an array. One-dimensional arrays give Python values, unless they hold times.
+    """
+
+    def __init__(self, names: Sequence[str], columns: Sequence[Any]) -> None:
+        self._names, self._columns = names, columns
+
+    def __len__(self) -> int:
+        return len(self._columns[0]) if self._columns else 0
+
+    def __getitem__(self, places: Any) -> Any:
+        if isinstance(places, slice):
+            return type(self)(self._names, [column[places] for column in self._columns])
+        return next(iter(self[range(len(self))[places] :][:1]))
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return iter(to_rows(self._names, list(map(_values, self._columns))))
+
+
+def _values(column: Any) -> Any:
+    is_plain = isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype.kind not in "mM"
+    return column.tolist() if is_plain else column
+
+
+def in_bulk(array: object) -> bool:
+    """Whether this is an array whose rows may go into a `Many`: they are small, and share nothing."""
+    if not isinstance(array, np.ndarray) or type(array) not in (np.ndarray, np.memmap):
+        return False
+    return array.ndim > 0 and not array.dtype.hasobject and array[:1].nbytes <= _SMALL_ROW_BYTES
 
 
 def common_dtype(dtypes: set[np.dtype[Any]], what: str) -> np.dtype[Any]:

@@ -91,6 +91,7 @@ class Fuse(Node[In, Out]):
         self.stateless = all(step.stateless and step.input_limit is None for step in steps)
         self.single_worker = any(step.single_worker for step in steps)
         self.keeps_items = not self.stateless
+        self.shared_folders = tuple(folder for step in steps for folder in step.shared_folders)
         self.draws_random = any(step.draws_random for step in steps)
 
     def settings(self) -> Mapping[str, object]:
@@ -178,9 +179,13 @@ class _FusedTransforms(Transform[In, Out], Fuse[In, Out]):
     def default_name(self) -> str:
         return "Fuse"
 
+    def open(self, ctx: Context) -> None:
+        super().open(ctx)
+        self._applies = [step.apply for step in self._steps]  # type: ignore[attr-defined]
+
     def apply(self, item: Any) -> Any:
-        for step in self._steps:
-            item = step.apply(item)  # type: ignore[attr-defined]
+        for apply in self._applies:
+            item = apply(item)
             if item is SKIP or type(item) is Reject:
                 break
         return item

@@ -66,14 +66,20 @@ class Shuffle(Node[T, T]):
     def process_frame(self, items: Sequence[T]) -> Iterator[T]:
         held, room = self._held, self._size - len(self._held)
         held += items[:room]
-        for item in items[room:]:
+        arrivals = items[room:]
+        for item, slot in zip(arrivals, self._slots(len(arrivals)), strict=True):
+            held[slot], item = item, held[slot]
+            yield item
+
+    def _slots(self, count: int) -> list[int]:
+        slots: list[int] = []
+        while len(slots) < count:
             block, index = divmod(self._drawn, _DRAWS)
             if index == 0 or not self._draws:
                 self._draws = self._ctx.rng(0, block).integers(self._size, size=_DRAWS).tolist()
-            self._drawn += 1
-            slot = self._draws[index]
-            held[slot], item = item, held[slot]
-            yield item
+            slots += (drawn := self._draws[index : index + count - len(slots)])
+            self._drawn += len(drawn)
+        return slots
 
     def finish(self) -> Iterator[T]:
         return map(self._held.__getitem__, self._ctx.rng(2).permutation(len(self._held)).tolist())

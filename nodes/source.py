@@ -23,6 +23,7 @@ from headrace.engine import (
     SourceNode,
 )
 
+from .columns import in_bulk
 from .functions import Setup, build
 
 T = TypeVar("T")
@@ -78,7 +79,7 @@ class Source(SourceNode[T]):
         if not self.stateless:
             return self._next(len(items))
         chunk = self._items[items[0] : items[-1] + 1]
-        return (Many(chunk),) if isinstance(chunk, range) else chunk
+        return (Many(chunk),) if isinstance(chunk, range) or in_bulk(chunk) else chunk
 
     def snapshot(self) -> int:
         return self._count

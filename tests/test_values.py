@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from support import collect, edge_memory_bytes, wait_until
 
-from headrace.engine import Carrier, empty, share
+from headrace.engine import Carrier, Many, empty, share
 from headrace.engine.memory.keys import group_of
 from headrace.nodes import Batch, FlatMap, Map, Source, Zip
 
@@ -254,3 +254,67 @@ def test_a_memory_map_is_opened_again_and_not_copied(tmp_path):
     )
     with carrier:
         assert list(carrier) == [(row[1], True, 15) for row in rows]
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    place: object
+    value: object
+
+
+class Label(str):
+    pass
+
+
+def _like_items(leaves):
+    """Makers of items that have one shape, apart from what they are given."""
+    return st.sampled_from(
+        [
+            lambda x: x,
+            lambda x: {"a": x, "b": "text"},
+            lambda x: {"outer": {"inner": (1, x)}, "list": [x, 2.5]},
+            lambda x: Point(x, ()),
+            lambda x: Reading({1: x}, np.arange(4).reshape(2, 2)),
+        ]
+    ).flatmap(
+        lambda make: st.lists(st.tuples(leaves, st.integers(1, 20)), max_size=6).map(
+            lambda runs: [make(leaf) for leaf, count in runs for _ in range(count)]
+        )
+    )
+
+
+@given(
+    _like_items(values | arrays.arrays("f4", arrays.array_shapes(min_dims=0, min_side=0)).map(np.transpose))
+)
+def test_items_that_break_the_shape_of_those_before_survive(sent):
+    assert_same(collect(Source(sent) | Map(lambda x: x, key=lambda x: 0), inline=True), sent)
+
+
+def test_near_misses_of_a_shape_stay_what_they_are():
+    shared, grid = [1], np.ones((2, 3))
+    usual = {"a": [1], "b": [2], "c": grid}
+    misses = [
+        {"b": [1], "a": [2], "c": grid},
+        {Label("a"): [1], "b": [2], "c": grid},
+        collections.OrderedDict(usual),
+        {**usual, "a": [Label("x")]},
+        {**usual, "c": grid.astype(">f8")},
+        {**usual, "c": np.asfortranarray(grid)},
+        {**usual, "a": shared, "b": shared},
+    ]
+    sent = [item for miss in misses for item in (*[usual] * 100, miss)]
+    got = collect(Source(sent), inline=True)
+    assert_same(got, sent)
+    assert got[-102]["c"].flags.f_contiguous
+    assert got[-1]["a"] is got[-1]["b"]
+    assert len({id(item["a"]) for item in got}) == len(got)
+
+
+@pytest.mark.parametrize("options", [{}, {"buffer": 3}, {"key": len}])
+def test_many_takes_any_sequence(options):
+    def bulks(_):
+        yield from ("first", Many(np.arange(600).reshape(300, 2)), {"a": 1}, Many([(n,) for n in range(300)]))
+        yield Many(np.ones((2, 5000)))
+
+    got = collect(Source([0]) | FlatMap(bulks) | Map(lambda x: x, **options), inline=True)
+    assert_same(got, [each for out in bulks(0) for each in (out.items if type(out) is Many else [out])])

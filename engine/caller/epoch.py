@@ -1,6 +1,7 @@
 """One pass over a graph, as the caller sees it."""
 
 import contextlib
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +15,9 @@ from ..messages import DONE, WORK, Began, Begin, Ended, Message, Order, Pause, P
 from ..pickling import Classes
 from ..routing.edge import Error
 from .session import Session
+
+_ITEMS_AT_ONCE = 256
+"""More would fall out of the CPU's cache, and keep the garbage collector busy."""
 
 
 def exception_of(error: Error, classes: Classes) -> BaseException:
@@ -74,21 +78,17 @@ class Epoch:
                     if type(message) is Ended:
                         self.end(message)
                     elif type(message) is Order:
-                        size = 0
+                        start, end = message.positions
                         if message.kind == WORK:
-                            start, end = message.positions
-                            size = end - start
-                            items = decoder.read(message.columns, borrow)
-                            if type(items) is list:
-                                self._in_hand, self._cursor = items, (end, unread := iter(items))
+                            items, has_sealed = decoder.open(message.columns, borrow)
+                            position, most = start, 1 if has_sealed else _ITEMS_AT_ONCE
+                            while position < end:
+                                self._in_hand = piece = list(itertools.islice(items, most))
+                                position += len(piece)
+                                self._cursor = position, (unread := iter(piece))
                                 yield from unread
-                            else:
-                                for position, item in enumerate(items, start + 1):
-                                    self._cursor = (position, _NOTHING)
-                                    yield item
-                                    self.check_current()
-                            self.check_current()
-                        self._guarded(self._session.send, Published(DONE, size))
+                                self.check_current()
+                        self._guarded(self._session.send, Published(DONE, end - start))
         except GeneratorExit:
             if not self._superseded:
                 with contextlib.suppress(WorkerDied, OSError):
@@ -117,6 +117,3 @@ class Epoch:
             raise
         self.check_current()
         return result
-
-
-_NOTHING: Iterator[Any] = iter(())

@@ -97,7 +97,8 @@ class Simulation(InlineSession):
                 if self.draw.random() < 0.3:
                     interceptor.shed()
 
-        outbox.items, outbox.ends = _Ticking(tick), _Ticking(tick)
+        outbox.draft.items = outbox.draft.columns[0] = _Ticking(tick)
+        outbox.ends = _Ticking(tick)
 
     def receive(self, timeout_s: float | None) -> list[Message]:
         messages = super().receive(timeout_s)

@@ -1,14 +1,17 @@
 """How items become a frame in shared memory, and items again.
 
-A frame is one pickle of `(items, sealed)`. Values that nothing can change any more stand in `items` as
-themselves. Any other value is encoded the moment it is emitted, and stands there as a record whose index is in
-`sealed`. Large buffers lie in blocks of their own, which the record names; they are copied once on the way in,
-and once on the way out unless the reader borrows them.
+A frame is one pickle of `Contents`, whose list has an entry for each item. An item is in one of three forms:
+
+- A *row* of the frame's shape (see `shapes`). Its entry is its first cell, and the other columns hold the rest.
+- *Sealed*: encoded on its own, the moment it was emitted. Its entry is a record. Large buffers lie in blocks of
+  their own, which the record names; they are copied once on the way in, and once on the way out unless the reader
+  borrows them.
+- Part of a *bulk*, the pickle of a sequence that came in a `Many`. Its entry is None.
 
 If there are such blocks, a table of them follows the pickle, so that `blocks_of` can tell where a frame's items lie
 without loading them: a row (item, offset, size) for each block, and the number of rows, all as 64-bit integers.
 
-Saved state holds frames without sealed records, made by `plain_frame`.
+Saved state holds frames of the form `(items, ())`, made by `plain_frame`.
 """
 
 import pickle
@@ -16,7 +19,7 @@ import struct
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -25,11 +28,11 @@ import numpy.typing as npt
 from ..pickling import Classes, Pickler, describe_array, is_plain_array
 from ..routing.runs import FrameRef, Indices, Selection
 from .arena import Arena, Block, Heap
+from .shapes import ATOM, LARGE_BYTES, Shape, compiled
 from .sharing import new_segment
 
 T = TypeVar("T")
 
-_OWN_BLOCK_BYTES = 16 << 10
 _CACHED_FRAMES = 64
 _ARRAY, _BYTES, _PICKLE = range(3)
 
@@ -37,6 +40,8 @@ _running = threading.local()
 
 Holding = Block | object
 """What a frame keeps until it is freed: a block, or the buffer of an array from `empty`."""
+Contents = tuple[list[Any], list[int], Shape, list[list[Any]], list[tuple[int, int, bytes]]]
+"""The entries, the sealed ones' indices, the rows' shape and other columns, and each bulk after its start and stop."""
 
 
 def empty(shape: int | Sequence[int], dtype: npt.DTypeLike = float) -> npt.NDArray[Any]:
@@ -97,7 +102,7 @@ class _BlockPickler(Pickler):
         super().__init__(classes, buffer_callback=self._collect)
 
     def array_buffer(self, array: npt.NDArray[Any], order: Any) -> object:
-        if array.nbytes < _OWN_BLOCK_BYTES:
+        if array.nbytes < LARGE_BYTES:
             return super().array_buffer(array, order)
         # The array's own buffer may be strided, or would carry a read-only flag to the reader.
         stand_in = pickle.PickleBuffer(bytearray())
@@ -107,7 +112,7 @@ class _BlockPickler(Pickler):
     def _collect(self, buffer: pickle.PickleBuffer) -> bool:
         array = self._arrays.pop(id(buffer), None)
         if array is None:
-            if buffer.raw().nbytes < _OWN_BLOCK_BYTES:
+            if buffer.raw().nbytes < LARGE_BYTES:
                 return True
             array = np.frombuffer(buffer.raw(), np.uint8)
         self.buffers.append(array)
@@ -120,7 +125,7 @@ class Encoder:
     def __init__(self, heap: Heap, classes: Classes, oversize_bytes: int) -> None:
         self.heap = heap
         self.lock = threading.RLock()
-        self._classes = classes
+        self.classes = classes
         self._pickler = _BlockPickler(classes)
         self._frames: dict[int, tuple[list[Holding], bool]] = {}
         self._oversize_bytes = oversize_bytes
@@ -139,7 +144,7 @@ class Encoder:
 
     def empty(self, shape: int | Sequence[int], dtype: np.dtype[Any]) -> npt.NDArray[Any]:
         size = np.broadcast_to(0, shape).size * dtype.itemsize
-        if size < _OWN_BLOCK_BYTES or dtype.hasobject:
+        if size < LARGE_BYTES or dtype.hasobject:
             return np.empty(shape, dtype)
         with self.lock:
             self._reclaim()
@@ -151,24 +156,33 @@ class Encoder:
         weakref.finalize(owner, self._give_back, id(owner)).atexit = False
         return array
 
-    def seal(self, item: Any, holdings: list[Holding]) -> tuple[tuple[Any, ...], int]:
-        """Encode an item as it is now. Return its record and its size, and add to `holdings` what it needs."""
+    def seal(self, item: Any) -> tuple[tuple[Any, ...], int, list[Holding]]:
+        """Encode an item as it is now. Return its record, its size, and what it needs beside the frame."""
+        holdings: list[Holding] = []
+        try:
+            record, size = self._record(item, holdings)
+        except BaseException:
+            self.release(holdings)
+            raise
+        return record, size, holdings
+
+    def _record(self, item: Any, holdings: list[Holding]) -> tuple[tuple[Any, ...], int]:
         if is_plain_array(item) and item.nbytes:
             shape, dtype, order = describe_array(item)
-            small = item.nbytes < _OWN_BLOCK_BYTES
+            small = item.nbytes < LARGE_BYTES
             where = item.tobytes(order) if small else self._place(item, holdings)
             return (_ARRAY, where, item.nbytes, shape, dtype, order), item.nbytes
-        if type(item) is bytes and len(item) >= _OWN_BLOCK_BYTES:
+        if type(item) is bytes and len(item) >= LARGE_BYTES:
             holdings.append(block := self.heap.store(item))
             return (_BYTES, block[0], len(item)), len(item)
         if not self._pickler.is_current:
-            self._pickler = _BlockPickler(self._classes)
+            self._pickler = _BlockPickler(self.classes)
         pickler = self._pickler
         try:
             data: Any = pickler.dumps(item)
             size = len(data)
-            if size > _OWN_BLOCK_BYTES:  # clearing a memo that has grown would slow every later item
-                self._pickler = _BlockPickler(self._classes)
+            if size > LARGE_BYTES:  # clearing a memo that has grown would slow every later item
+                self._pickler = _BlockPickler(self.classes)
                 holdings.append(block := self.heap.store(data))
                 data = block[0], size
             if not pickler.buffers:
@@ -178,12 +192,11 @@ class Encoder:
         finally:
             pickler.buffers.clear()
 
-    def write(
-        self, items: list[Any], sealed: list[int], holdings: list[Holding], held_bytes: int
-    ) -> tuple[int, int]:
+    def write(self, contents: Contents, holdings: list[Holding], held_bytes: int) -> tuple[int, int]:
         """Store a frame, which keeps `holdings` until it is freed. Return its offset and length."""
-        data = self._classes.dumps((items, sealed))
+        data = self.classes.dumps(contents)
         if holdings:
+            items, sealed, *_ = contents
             table = [number for i in sealed for block in _blocks(items[i]) for number in (i, *block)]
             data += struct.pack(f"<{len(table) + 1}q", *table, len(table) // 3)
         block = self.heap.store(data)
@@ -238,51 +251,72 @@ class Encoder:
             self.heap.free(self._returned.pop())
 
 
+Items = tuple[Iterator[Any], bool]
+"""The items, and whether any is sealed: such a one may be large, and may fail or crash when its turn comes."""
+_Loaded = tuple[list[list[Any]], frozenset[int], Callable[..., Iterator[Any]]]
+"""A frame's columns, the indices of its sealed items, and what makes items of the columns."""
+
+
 class Decoder:
-    """Reads the items of a task. Sealed items are decoded one at a time, while they are in the CPU's cache."""
+    """Reads the items of a task. They are made one at a time, so that each is used while it is in the CPU's cache."""
 
     def __init__(self, arena: Arena, classes: Classes) -> None:
         self._arena = arena
         self._classes = classes
-        self._partly_read: dict[int, tuple[list[Any], frozenset[int], int]] = {}
+        self._partly_read: dict[int, tuple[_Loaded, int]] = {}
 
-    def read(self, columns: Sequence[Selection], borrow: bool = False, first: int = 0) -> Iterable[Any]:
+    def read(self, columns: Sequence[Selection], borrow: bool = False, first: int = 0) -> Iterator[Any]:
+        return self.open(columns, borrow, first)[0]
+
+    def open(self, columns: Sequence[Selection], borrow: bool = False, first: int = 0) -> Items:
         if len(columns) == 1:
             return self._read(columns[0], borrow, first)
-        return zip(*[self._read(column, borrow, first) for column in columns], strict=True)
+        streams, sealed = zip(*[self._read(column, borrow, first) for column in columns], strict=True)
+        return zip(*streams, strict=True), any(sealed)
 
-    def _read(self, selection: Selection, borrow: bool, first: int) -> Iterable[Any]:
+    def _read(self, selection: Selection, borrow: bool, first: int) -> Items:
         frames, which, index = selection
-        if first:
-            which = None if which is None else which[first:]
-            index = (index[0] + first, index[1]) if isinstance(index, tuple) else index[first:]
+        if isinstance(index, tuple):
+            return self._pick(frames[0], range(index[0] + first, index[1]), borrow)
         if which is None:
-            return self._pick(
-                frames[0], range(*index) if isinstance(index, tuple) else index.tolist(), borrow
-            )
-        assert not isinstance(index, tuple)
-        streams: list[Iterator[Any]] = [
-            iter(self._pick(frame, index[which == number].tolist(), borrow))
-            for number, frame in enumerate(frames)
-        ]
-        return map(next, map(streams.__getitem__, which.tolist()))
+            return self._pick(frames[0], index[first:].tolist(), borrow)
+        which, index = which[first:], index[first:]
+        parts = [self._pick(frame, index[which == n].tolist(), borrow) for n, frame in enumerate(frames)]
+        streams, sealed = zip(*parts, strict=True)
+        return map(next, map(streams.__getitem__, which.tolist())), any(sealed)
 
-    def _pick(self, frame: FrameRef, index: Sequence[int], borrow: bool) -> Iterable[Any]:
+    def _pick(self, frame: FrameRef, index: Sequence[int], borrow: bool) -> Items:
         if not index:
-            return ()
+            return iter(()), False
         serial, region, offset, length = frame
-        # One decoding serves several tasks, but gives out each item only once: its receiver may change it.
-        items, sealed, unread_from = self._partly_read.pop(serial, ([], frozenset(), 0))
-        if not items or index[0] < unread_from:
-            items, listed = self._classes.loads(self._arena.view(region, offset, length))
-            sealed = frozenset(listed)
-        if index[-1] + 1 < len(items):
+        # One loading serves several tasks, but gives out each item only once: its receiver may change it.
+        loaded, unread_from = self._partly_read.pop(serial, (None, 0))
+        if loaded is None or index[0] < unread_from:
+            loaded = self._load(self._arena.view(region, offset, length))
+        columns, sealed, build = loaded
+        entries = columns[0]
+        if index[-1] + 1 < len(entries):
             if len(self._partly_read) >= _CACHED_FRAMES:
                 del self._partly_read[next(iter(self._partly_read))]
-            self._partly_read[serial] = items, sealed, index[-1] + 1
+            self._partly_read[serial] = loaded, index[-1] + 1
         if sealed:
-            return (self._unseal(items[i], region, borrow) if i in sealed else items[i] for i in index)
-        return items[index.start : index.stop] if isinstance(index, range) else [items[i] for i in index]
+            unseal = self._unseal
+            return (unseal(entries[i], region, borrow) if i in sealed else entries[i] for i in index), True
+        if isinstance(index, range):
+            return build(*[column[index.start : index.stop] for column in columns]), False
+        return build(*[[column[i] for i in index] for column in columns]), False
+
+    def _load(self, frame: memoryview) -> _Loaded:
+        entries, listed, *more = self._classes.loads(frame)
+        shape, columns, bulks = more or (ATOM, (), ())
+        for start, stop, data in bulks:
+            entries[start:stop] = self._classes.loads(data)
+        sealed, build = frozenset(listed), compiled(shape).build
+        if 0 < len(sealed) < len(entries):  # the columns skip the sealed items, so build all rows now
+            places = [i for i in range(len(entries)) if i not in sealed]
+            for place, item in zip(places, build([entries[i] for i in places], *columns), strict=True):
+                entries[place] = item
+        return [entries, *columns], sealed, build
 
     def _unseal(self, record: tuple[Any, ...], region: int, borrow: bool) -> Any:
         form = record[0]

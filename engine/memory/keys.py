@@ -3,6 +3,7 @@
 Saved state is filed by group, so this mapping must never change.
 """
 
+import contextlib
 import dataclasses
 import datetime
 import enum
@@ -11,7 +12,7 @@ import numbers
 import pathlib
 import uuid
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -66,11 +67,16 @@ def group_of(key: Any) -> int:
     return zlib.crc32((_stable_hash(key) % 2**64).to_bytes(8, "little")) % KEY_GROUPS
 
 
-def groups_of(key: Callable[[Any], Any], items: Sequence[Any]) -> bytes:
+def group_or_none(key: Callable[[Any], Any], item: Any) -> int:
     try:
-        groups = bytes(map(group_of, map(key, items)))
+        return group_of(key(item))
     except Exception:
-        groups = b""
-    if len(groups) == len(items):  # a StopIteration from `key` cuts it short
-        return groups
-    return bytes([NO_GROUP]) if len(items) == 1 else b"".join(groups_of(key, [item]) for item in items)
+        return NO_GROUP
+
+
+def groups_of(key: Callable[[Any], Any], items: Callable[[], Iterable[Any]], count: int) -> bytes:
+    """The groups of the `count` items that `items` gives on each call."""
+    with contextlib.suppress(Exception):
+        if len(groups := bytes(map(group_of, map(key, items())))) == count:  # a StopIteration cuts it short
+            return groups
+    return bytes(group_or_none(key, item) for item in items())

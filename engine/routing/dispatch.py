@@ -74,10 +74,13 @@ class Dispatcher:
     def task_size(self, replica: Replica, position: int) -> int:
         left = None if self._spec.limit is None else self._spec.limit - position
         options, pace, workers = self._spec.options, self._pace, len(self._replicas)
-        size = pace.size if left is None else min(left, pace.limit(1, left, workers))
+        sharers = workers if self._spec.keyed else 1  # each gets a part of the task, and the pace is of parts
+        size = sharers * pace.size if left is None else min(left, pace.limit(1, left, workers))
         for edge in self._inlets:
             if edge.runs:
-                size = min(size, pace.limit(edge.runs[0].item_bytes, edge.queued, workers))
+                size = min(
+                    size, sharers * pace.limit(edge.runs[0].item_bytes, edge.queued, workers // sharers)
+                )
                 if edge.buffer is not None:
                     size = min(size, edge.room + edge.queued, 1 if self._spec.takes_messages else size)
         if self.wave:

@@ -95,6 +95,20 @@ class _Any(Intake):
         return End() if ended else None
 
 
+class _Keyed(_Any):
+    """One input. Each task costs an order to every replica, so it takes in as many runs as are waiting."""
+
+    def take(self, most: int) -> Taken | None:
+        [edge], runs, count = self.edges, list[Run](), 0
+        while edge.runs and (not runs or count + len(edge.runs[0]) <= most):
+            runs += self._take_from(0, most).columns
+            count += len(runs[-1])
+        if not runs:
+            return None
+        turns = np.repeat(np.arange(len(runs)), [len(run) for run in runs])
+        return Taken(count, [Run.interleave(runs, turns)], [(edge, count)])
+
+
 class _Patient(_Any):
     """One input, whose items count in groups. `state` is the size of the group that is not complete."""
 
@@ -267,4 +281,6 @@ def make_intake(spec: Spec, edges: list[Edge], outlets: list[Edge], seed: tuple[
     )
     if spec.join is not None and spec.join.patience is not None:
         kind = _Patient
+    elif spec.keyed and spec.cycle is None:
+        kind = _Keyed
     return kind(spec, edges, outlets, seed)

@@ -18,7 +18,8 @@ _WORK_PER_SNAPSHOT = 20
 
 
 class Pace:
-    def __init__(self, window_bytes: int) -> None:
+    def __init__(self, window_bytes: int, stride: int = 1) -> None:
+        self._task_s, self._most_items = _TASK_S * stride, _MOST_ITEMS * stride
         self._task_bytes = min(_TASK_BYTES, window_bytes // 4)
         self.size = 1
         """How many inputs to put into the next task."""
@@ -31,7 +32,7 @@ class Pace:
     @property
     def depth(self) -> int:
         """How many orders a replica may hold. A second hides the round trip, but may wait behind a slow one."""
-        return 2 if self.item_s is not None and self.item_s < 2 * _TASK_S else 1
+        return 2 if self.item_s is not None and self.item_s < 2 * self._task_s else 1
 
     @property
     def output_bytes(self) -> float:
@@ -42,18 +43,20 @@ class Pace:
         """The size for a task, given what is waiting: worthwhile work is spread over all workers."""
         size = min(self.size, int(self._task_bytes / input_item_bytes))
         if workers > 1 and self.item_s:
-            size = min(size, max(-(queued // -workers), int(_TASK_S / 4 / self.item_s)))
+            size = min(size, max(-(queued // -workers), int(self._task_s / 4 / self.item_s)))
         return max(1, size)
 
     def worked(self, part: Part, busy_s: float, output_bytes: int) -> None:
         item_s = max(busy_s, 1e-7) / part.size
         # A small task says little, and most of its time is overhead.
-        weight = 1.0 if self.item_s is None else min(1.0, max(part.size / self.size, busy_s / _TASK_S)) / 2
+        weight = (
+            1.0 if self.item_s is None else min(1.0, max(part.size / self.size, busy_s / self._task_s)) / 2
+        )
         self.item_s = item_s * weight + (self.item_s or 0.0) * (1 - weight)
         # Averaged over many tasks, because a node such as `Batch` emits in bursts.
         self._recent_items = self._recent_items * _MEMORY + part.size
         self._recent_bytes = self._recent_bytes * _MEMORY + output_bytes
-        fitting = min(_TASK_S / self.item_s, self._task_bytes / self.output_bytes, _MOST_ITEMS)
+        fitting = min(self._task_s / self.item_s, self._task_bytes / self.output_bytes, self._most_items)
         self.size = max(1, min(int(fitting), max(self.size, part.size * _GROWTH)))
         self._kept_s += busy_s
         self._kept_tasks += 1
@@ -61,7 +64,7 @@ class Pace:
 
     def slowed(self, item_s: float) -> None:
         """Items have become much slower than was measured, by an amount that is not known yet."""
-        self.size, self.item_s = 1, max(item_s, _TASK_S)
+        self.size, self.item_s = 1, max(item_s, self._task_s)
 
     def snapshot_taken(self, size: int, busy_s: float) -> None:
         self._snapshot_bytes, self._snapshot_s = size, busy_s
@@ -70,13 +73,16 @@ class Pace:
         self._kept_s = self._kept_bytes = 0.0
         self._kept_tasks = 0
 
-    @property
-    def wants_snapshot(self) -> bool:
-        """Whether the input kept for a replay, or the time that it would take, outweighs a snapshot."""
-        if self._kept_bytes > max(self._snapshot_bytes, _SNAPSHOT_CEILING_BYTES):
-            return True
-        return self._kept_s > _WORK_PER_SNAPSHOT * self._snapshot_s and (
-            self._kept_bytes > max(self._snapshot_bytes, _SNAPSHOT_FLOOR_BYTES)
-            or self._kept_s > _REPLAY_S
-            or self._kept_tasks > _MOST_KEPT_TASKS
+    def until_snapshot(self, until_small: int) -> int | None:
+        """After how many more inputs to take a snapshot, if one is due. `until_small` is when the state is smallest.
+
+        One is due when the input kept for a replay, or the time that it would take, outweighs a snapshot.
+        """
+        pays = self._kept_s > _WORK_PER_SNAPSHOT * self._snapshot_s
+        if pays and self._kept_tasks > _MOST_KEPT_TASKS:
+            return 0
+        least_bytes = _SNAPSHOT_FLOOR_BYTES if pays else _SNAPSHOT_CEILING_BYTES
+        is_due = self._kept_bytes > max(self._snapshot_bytes, least_bytes) or (
+            pays and self._kept_s > _REPLAY_S
         )
+        return until_small if is_due else None

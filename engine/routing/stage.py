@@ -341,8 +341,11 @@ class Stage:
             if (end := self._input_end()) is not None:
                 self._end_input(end.error)
                 return
-            if spec.stateful and not self.snapshotting and self.pace.wants_snapshot:
-                self._snapshot()
+            until_snapshot = None
+            if spec.stateful and not self.snapshotting:
+                until_snapshot = self.pace.until_snapshot(-self.position % spec.state_period)
+                if until_snapshot == 0:
+                    self._snapshot()
             if (
                 self._router.paused
                 or not self._dispatcher.wants_more()
@@ -350,7 +353,7 @@ class Stage:
             ):
                 return
             most = self._dispatcher.task_size(replica, self.position)
-            if most <= 0 or (taken := intake.take(most)) is None:
+            if most <= 0 or (taken := intake.take(min(most, until_snapshot or most))) is None:
                 return
             task = Task(WORK, self.position, taken.size, taken.columns, event=taken.event)
             if spec.keyed:

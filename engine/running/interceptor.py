@@ -12,7 +12,8 @@ from typing import Any
 
 from ..failure import Failure
 from ..memory.arena import CLOSING, IDLE, NO_ITEM, POSITION, Arena, Heap
-from ..memory.codec import Decoder, Encoder, Holding
+from ..memory.codec import Decoder, Encoder
+from ..memory.shapes import ATOM
 from ..messages import (
     BEGIN,
     COMMIT,
@@ -206,7 +207,7 @@ class Interceptor:
         elif self._halted != FAILED:
             blob = self._instances.snapshot()
             with self._encoder.lock:
-                record, size = self._encoder.seal(blob, holdings := list[Holding]())
-                offset, length = self._encoder.write([record], [0], holdings, size)
+                record, size, holdings = self._encoder.seal(blob)
+                offset, length = self._encoder.write(([record], [0], ATOM, [], []), holdings, size)
             return offset, length, size, 1
         return None

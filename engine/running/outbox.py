@@ -1,53 +1,38 @@
-"""Where an interceptor's outputs gather until they are published as a frame.
+"""Takes an interceptor's outputs, and publishes them in frames, each with the mark of how far the order has come.
 
-The thread that runs the node appends to `items` and `ends` without a lock. A second thread may publish at any
-moment, so that an output does not wait behind a slow call. It only reads a prefix of both lists, and never
+The thread that runs the node appends to the draft and to `ends` without a lock. A second thread may publish at any
+moment, so that an output does not wait behind a slow call. It only reads a prefix of both, and never
 waits for credit, because whatever was appended is already covered.
 """
 
 import bisect
-import sys
 import time
 from collections.abc import Callable, Generator, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from .. import system
 from ..failure import Failure
 from ..memory.arena import BEATS, IDLE, POSITION, Gauge
-from ..memory.codec import Encoder, Holding
-from ..memory.copying import FIELD_BYTES, NUMBERS, Copier
-from ..memory.keys import groups_of
-from ..messages import DEAD_LETTER, RUNNING, Blocked, Credit, Mark, Message, Published, credit_cost
-from ..node import SKIP, Many, To
+from ..memory.codec import Encoder
+from ..memory.shapes import ATOM, EXHAUSTED, FIELD_BYTES, LARGE_BYTES, Shape, shape_for
+from ..messages import RUNNING, Blocked, Credit, Mark, Message, Published
+from ..node import Many, To
 from ..plan import Spec, Step
+from .allowance import Allowance
+from .draft import Draft, Sealed, Written
 from .replay import Replay
 
 _FRAME_BYTES = 10 << 20
 _PICKLE_BYTES = 512 << 10
 """The most that a frame holds in its pickle, by estimate, as opposed to blocks of their own."""
-_LENT = -(1 << 62)
+_MOST_MISFITS = 4096
+_ONE_BY_ONE = 64
+_NO_FRAME = Written()
 
 Waits = Generator[Any, None, None]
 """Work that yields None whenever it needs a message from the router to go on."""
-
-
-def _references_to_a_fresh_value() -> int:
-    for output in (object() for _ in "x"):
-        count = sys.getrefcount(output)
-    return count
-
-
-_UNSHARED = _references_to_a_fresh_value()
-"""A dict with no more references than this is out of its maker's reach, and needs no copy."""
-
-
-class _Sealed(NamedTuple):
-    place: int
-    port: int
-    groups: bytes
-    holdings: list[Holding]
 
 
 class Outbox:
@@ -60,42 +45,31 @@ class Outbox:
         window_bytes: int,
         send: Callable[[Message], None],
     ) -> None:
-        self._spec = spec
-        self._reader_keys = step.reader_keys
-        self._encoder = encoder
+        self._spec, self._encoder, self._gauge, self._send = spec, encoder, gauge, send
         self.lock = encoder.lock
-        self._copier = Copier()
-        self._gauge = gauge
-        self._frame_bytes = min(_FRAME_BYTES, window_bytes // 4)
-        self._pickle_bytes = min(_PICKLE_BYTES, self._frame_bytes)
-        self._send = send
         self.wanted_ports: frozenset[int] = frozenset()
         self.active = False
         """User code may be running, so outputs may gather."""
         self.orders_started = 0
         self.on_active: Callable[[], object] = lambda: None
 
-        self.items: list[Any] = []
-        self.ends: list[int] = []
-        """For each finished input, the length of `items` after it."""
-        self._sent = 0
-        self._sealed: list[_Sealed] = []
-        self._letters: dict[int, dict[str, Any]] = {}
-        self._block_bytes = 0
+        self.draft = Draft(encoder, step.reader_keys)
+        self._allowance = Allowance()
+        self._frame_bytes = min(_FRAME_BYTES, window_bytes // 4)
+        self._pickle_bytes = min(_PICKLE_BYTES, self._frame_bytes)
         self._room = self._full_room = 0
-        """The bytes that `take` may still take, and what it began with."""
-        self._item_bytes = 4096.0
+        """The bytes that may still be taken without a look at the credit, and what that began with."""
+        self._misfits, self._next_review = 0, 1
+        self._bulk_item_bytes = 4096.0
 
+        self.ends: list[int] = []
+        """For each finished input, the length of `draft.items` after it."""
         self._done_before = 0
         self._carried = (0, 0)
-        """An input, and how many of its outputs are not in `items`, being published or dropped."""
+        """An input, and how many of its outputs are not in the draft, being published or dropped."""
         self._single = self._spans_inputs = False
         self._replay: Replay | None = None
         self._started = 0.0
-
-        self._credit = Credit([], 0, 0, None)
-        self._credits = self._total_frames = self._total_bytes = 0
-        self._total_items = [0] * (DEAD_LETTER + 1)
 
     @property
     def done(self) -> int:
@@ -119,47 +93,20 @@ class Outbox:
         self.on_active()
 
     def take(self, outputs: Iterable[Any], other: Callable[[Any], Iterable[Any]]) -> Waits:
-        """Take copies of small values while there is room; flat ones without a call. `other` gets the rest."""
-        items, numbers, copy, room = self.items, NUMBERS, self._copier.copy, self._room
-        references = sys.getrefcount
-        try:
-            for output in outputs:
-                kind = type(output)
-                if kind in numbers:
-                    left, item = room - FIELD_BYTES, output
-                else:
-                    if kind is dict:
-                        item = output if references(output) == _UNSHARED else output.copy()
-                        fields = item.values()
-                    elif kind is tuple:
-                        fields = item = output
-                    elif kind is list:
-                        fields = item = output.copy()
-                    elif output is SKIP:
-                        continue
-                    else:
-                        fields, item = (output,), output
-                    left = room - FIELD_BYTES * len(fields)
-                    for field in fields:
-                        if type(field) not in numbers:
-                            if type(field) is str:
-                                left -= len(field)
-                            else:
-                                item, left = copy(output, room) if room > 0 else (None, 0)
-                                break
-                if left > 0:
-                    room = left - 1
-                    items.append(item)
-                else:
-                    self._room, room = room, _LENT
-                    yield from other(output)
-                    room = self._room
-        finally:
-            if room != _LENT:
-                self._room = room
+        """Take the outputs that fit the draft's shape and room. `other` gets the rest.
 
-    def emit(self, item: Any) -> Waits:
-        """Take any output, waiting for credit if need be."""
+        After an exception the room is out of date, until the next `flush` or `start`.
+        """
+        outputs, draft = iter(outputs), self.draft
+        while True:
+            misfit, self._room = draft.take_rows(outputs, draft.columns, self._room)
+            if misfit is EXHAUSTED:
+                return
+            yield from other(misfit)
+            del misfit  # it may be large
+
+    def emit(self, item: Any) -> Iterable[Any]:
+        """Take any output. The result must be iterated like `Waits`."""
         port = 0
         if type(item) is To:
             if item.port not in self._spec.ports:
@@ -168,58 +115,36 @@ class Outbox:
                 )
             port, item = self._spec.ports.index(item.port), item.item
         if port not in self.wanted_ports:
-            return
+            return ()
         if type(item) is Many:
-            yield from self._emit_many(item.items, port)
-            return
+            return self._emit_many(item.items, port)
         if self._replay is not None and self._drops():
-            return
-        if self._full_room - self._room > self._pickle_bytes * 0.99:
+            return ()
+        if self._full_room - self._room > self._pickle_bytes * 0.9:
             self.flush()
-            if port == 0:
-                yield from self.take((item,), self.emit)
-                return
-        groups = b""
-        for key, keyed_port in self._reader_keys:
-            groups += groups_of(key, [item]) if port == keyed_port else b"\0"
-        holdings: list[Holding] = []
-        try:
-            with self.lock:
-                record, size = self._encoder.seal(item, holdings)
-            if not self._covers(port, size):
-                self.flush()
-                yield from self._wait(port, size)
-        except BaseException:
-            with self.lock:
-                self._encoder.release(holdings)
-            raise
-        with self.lock:
-            self._append(record, port, groups, holdings)
-            if holdings:
-                self._block_bytes += size
-            else:
-                self._room -= size + FIELD_BYTES
-            if self._block_bytes >= self._frame_bytes or self._is_full(port):
-                self.flush()
+            may_fit_now = port == 0
+        else:
+            may_fit_now = port == 0 and self._room > 0 and self._learns_from(item)
+        return self.take((item,), self.emit) if may_fit_now else self._seal(item, port)
 
     def reject(self, letter: dict[str, Any], ends_input: bool) -> None:
         """Emit a dead letter. If it ends the input, no frame can hold the one without the other."""
+        draft = self.draft
         with self.lock:
             if ends_input and self._replay is not None:
                 self._replay.give_up(self.done)
             if self._replay is None or not self._drops():
-                self._letters[len(self.items)] = letter
-                self._append(None, DEAD_LETTER, bytes(len(self._reader_keys)), [])
+                draft.add(draft.seal_letter(letter))
             if ends_input:
-                self.ends.append(len(self.items))
-                if len(self.items) > self._sent:
+                self.ends.append(len(draft.items))
+                if len(draft.items) > draft.sent:
                     self._publish(RUNNING, skipped=letter["position"])
             self.flush()
 
     def end_inputs(self, count: int) -> None:
         """Finish this many inputs at once, after `process_frame`."""
         with self.lock:
-            self.ends.append(len(self.items))
+            self.ends.append(len(self.draft.items))
             self._done_before += count - 1
 
     def rewind(self) -> None:
@@ -240,7 +165,7 @@ class Outbox:
     def publish_waiting(self) -> None:
         """Publish what there is. This alone is safe to call from the second thread."""
         with self.lock:
-            if len(self.items) > self._sent:
+            if len(self.draft.items) > self.draft.sent:
                 self._publish(RUNNING)
 
     def flush(self) -> None:
@@ -258,38 +183,80 @@ class Outbox:
 
     def abandon(self) -> None:
         with self.lock:
-            for sealed in self._sealed:
-                self._encoder.release(sealed.holdings)
-                self._total_items[sealed.port] -= 1
-            self._sealed, self._letters, self._block_bytes = [], {}, 0
+            for port in self.draft.abandon():
+                self._allowance.items[port] -= 1
             self._clear()
             self.active = False
 
     def take_credit(self, credit: Credit) -> None:
         with self.lock:
-            self._credit = credit
-            self._credits += 1
+            self._allowance.renew(credit)
             self._encoder.free(credit.freed)
 
-    def _append(self, record: object, port: int, groups: bytes, holdings: list[Holding]) -> None:
-        self._sealed.append(tuple.__new__(_Sealed, (len(self.items), port, groups, holdings)))
-        self.items.append(record)
-        self._total_items[port] += 1
+    def _learns_from(self, misfit: Any) -> bool:
+        """Now and then, expect the shape of an output that did not fit. A rare shape is soon given up again."""
+        self._misfits += 1
+        if self._misfits < self._next_review:
+            return False
+        self._next_review += min(self._next_review, _MOST_MISFITS)
+        before = self.draft.shape
+        self._expect(shape_for(misfit, before))
+        return self.draft.shape != before
+
+    def _expect(self, shape: Shape) -> None:
+        if shape != self.draft.shape:
+            with self.lock:
+                if self.draft.has_rows:
+                    self.flush()
+                self.draft.reshape(shape)
+
+    def _seal(self, item: Any, port: int) -> Iterable[Any]:
+        with self.lock:
+            sealed = self.draft.seal(item, port)
+            if not self._covers(sealed):
+                return self._add_later(sealed)
+            self._add(sealed)
+        return ()
+
+    def _add(self, sealed: Sealed) -> None:
+        self.draft.add(sealed)
+        self._allowance.items[sealed.port] += 1
+        if not sealed.holdings:
+            self._room -= sealed.size + FIELD_BYTES
+        if self.draft.block_bytes >= self._frame_bytes or self._allowance.is_full(sealed.port):
+            self.flush()
+
+    def _add_later(self, sealed: Sealed) -> Waits:
+        try:
+            self.flush()
+            yield from self._wait(sealed)
+        except BaseException:
+            with self.lock:
+                self.draft.discard(sealed)
+            raise
+        with self.lock:
+            self._add(sealed)
 
     def _emit_many(self, items: Sequence[Any], port: int) -> Waits:
+        in_bulk = port == 0 and not (isinstance(items, np.ndarray) and items[:1].nbytes >= LARGE_BYTES)
         taken = 0
         while taken < len(items):
-            if port == 0 and self._full_room and self._room < self._item_bytes:
-                self.flush()
-            count = 0 if port else max(0, int(self._room / self._item_bytes))
-            if count:
+            if in_bulk and self._full_room:
+                self._expect(ATOM)
+                if self._room < self._bulk_item_bytes:
+                    self.flush()
+            if in_bulk and (count := int(self._room / self._bulk_item_bytes)) > 0:
                 chunk = items[taken : taken + count]
-                self.items += chunk
-                self._room -= int(len(chunk) * self._item_bytes)
-                taken += len(chunk)
+                with self.lock:
+                    size = self.draft.add_bulk(chunk) + len(chunk)
+                self._room -= size
+                self._bulk_item_bytes = max(FIELD_BYTES, size / len(chunk))
             else:
-                yield from self.emit(To(self._spec.ports[port], items[taken]))
-                taken += 1
+                chunk = items[taken : taken + _ONE_BY_ONE]
+                for item in chunk:
+                    yield from self.emit(To(self._spec.ports[port], item))
+                self._bulk_item_bytes = min(self._bulk_item_bytes, self._pickle_bytes)
+            taken += len(chunk)
 
     def _drops(self) -> bool:
         assert self._replay is not None
@@ -301,25 +268,17 @@ class Outbox:
         self._carried = (done, self._carried[1] + 1 if self._carried[0] == done else 1)
         return True
 
-    def _covers(self, port: int, size: int) -> bool:
-        waiting_bytes = self._full_room - self._room + self._block_bytes
-        return (
-            self._total_frames < self._credit.frames
-            and self._total_bytes + waiting_bytes + size <= self._credit.bytes
-            and not self._is_full(port)
-        )
+    def _covers(self, sealed: Sealed) -> bool:
+        waiting_bytes = self._full_room - self._room + self.draft.block_bytes
+        return self._allowance.covers(sealed.port, waiting_bytes + sealed.size)
 
-    def _is_full(self, port: int) -> bool:
-        limits = self._credit.items
-        return limits is not None and port in limits and self._total_items[port] >= limits[port]
-
-    def _wait(self, port: int, size: int) -> Waits:
+    def _wait(self, sealed: Sealed) -> Waits:
         position, self._gauge[POSITION] = self._gauge[POSITION], IDLE
         began = time.perf_counter()
         with self.lock:
             self.active = False
-        while not self._covers(port, size):
-            self._send(Blocked(port, size, self._credits))
+        while not self._covers(sealed):
+            self._send(Blocked(sealed.port, sealed.size, self._allowance.renewals))
             yield
         self.active = True
         self.on_active()
@@ -329,80 +288,35 @@ class Outbox:
         self._gauge[POSITION] = position
 
     def _measure_room(self) -> None:
-        credit = self._credit
-        room = max(0, min(self._pickle_bytes, credit.bytes - self._total_bytes))
-        needs_a_look = credit.items is not None or self._replay is not None or 0 not in self.wanted_ports
-        self._room = self._full_room = 0 if needs_a_look or self._total_frames >= credit.frames else room
+        needs_a_look = self._replay is not None or 0 not in self.wanted_ports
+        room = 0 if needs_a_look else min(self._pickle_bytes, self._allowance.unchecked_bytes)
+        self._room = self._full_room = max(0, room)
 
     def _mark(self, count: int) -> tuple[int, int]:
-        """`done` and `extra` after the first `count` of `items`."""
+        """`done` and `extra` after the first `count` of the draft's items."""
         ended = bisect.bisect_right(self.ends, count)
         done = self._done_before + ended
         extra = count - self.ends[ended - 1] if ended else count
         return done, extra + (self._carried[1] if self._carried[0] == done else 0)
 
     def _clear(self) -> None:
-        self._carried = self._mark(len(self.items))
+        self._carried = self._mark(len(self.draft.items))
         self._done_before = self._carried[0]
-        self.items.clear()
+        self.draft.clear()
         self.ends.clear()
-        self._sent = 0
 
     def _publish(self, outcome: int, failure: Failure | None = None, skipped: int | None = None) -> None:
-        first, count = self._sent, len(self.items)
+        first, count = self.draft.sent, len(self.draft.items)
         done, extra = self._mark(count)
         if self._replay is not None and self._replay.is_behind(done):
             done = extra = 0
         elif extra and self._single:
             done, extra = done + 1, 0
-        frame = ports = origins = letters = None
-        groups: tuple[bytes, ...] = ()
-        if count > first:
-            items, sealed = self.items[first:count], self._sealed
-            places = [entry.place - first for entry in sealed]
-            if any(entry.port for entry in sealed):
-                spread = np.zeros(len(items), np.uint8)
-                spread[places] = [entry.port for entry in sealed]
-                ports = spread.tobytes()
-                letters = {place - first: letter for place, letter in self._letters.items()}
-            if self._reader_keys:
-                groups = self._groups(items, places)
+        written, origins = self.draft.write(count) if count > first else _NO_FRAME, None
+        if written.frame is not None:
+            self._allowance.spend(written.frame[2])
             if self._spec.keyed:
                 origins = self._done_before + np.searchsorted(self.ends[:], np.arange(first, count), "right")
-            holdings = [holding for entry in sealed for holding in entry.holdings]
-            offset, length = self._encoder.write(items, places, holdings, self._block_bytes)
-            size = length + self._block_bytes
-            frame = offset, length, size, len(items)
-            self._sealed, self._letters, self._block_bytes, self._sent = [], {}, 0, count
-            self._item_bytes = max(FIELD_BYTES, length / len(items))
-            self._total_frames += 1
-            self._total_bytes += credit_cost(size)
         busy_s = self.busy_s if outcome else 0.0
         private = system.private_bytes() if outcome and self._spec.options.max_memory else 0
-        self._send(
-            Published(
-                outcome,
-                done,
-                extra,
-                frame,
-                ports,
-                groups,
-                origins,
-                letters,
-                failure,
-                busy_s,
-                private,
-                skipped,
-            )
-        )
-
-    def _groups(self, items: list[Any], places: list[int]) -> tuple[bytes, ...]:
-        unsealed = np.ones(len(items), bool)
-        unsealed[places] = False
-        values = [items[index] for index in np.flatnonzero(unsealed).tolist()] if places else items
-        groups = np.zeros((len(self._reader_keys), len(items)), np.uint8)
-        for slot, (key, port) in enumerate(self._reader_keys):
-            groups[slot, places] = [entry.groups[slot] for entry in self._sealed]
-            if port == 0:
-                groups[slot, unsealed] = np.frombuffer(groups_of(key, values), np.uint8)
-        return tuple(row.tobytes() for row in groups)
+        self._send(Published(outcome, done, extra, *written, origins, failure, busy_s, private, skipped))

@@ -164,7 +164,7 @@ class Runner:
     def _outputs(self, order: Order, positions: Sequence[int]) -> Iterator[Any]:
         """Run the order's remaining inputs, marking in the outbox where each one ends."""
         outbox, gauge, first = self._outbox, self._gauge, self._outbox.done
-        ends, outputs = outbox.ends, outbox.items
+        ends, outputs = outbox.ends, outbox.draft.items
         with outbox.lock:
             self._unbegun = unbegun = iter(positions[first : self._size])
         if self.calls is not None and order.kind == WORK:
@@ -174,9 +174,11 @@ class Runner:
                 )
                 ends.append(len(outputs))
             return
-        inputs, call = self._inputs(order, first), self._callable(order)
-        if not isinstance(inputs, list | range):  # decoded one by one, and an item may crash in that
-            inputs = _announced(iter(inputs), positions[first:], gauge)
+        inputs: Iterable[Any] = positions[first:]
+        if order.columns:
+            inputs, has_sealed = self._decoder.open(order.columns, self._options.borrow, first)
+            inputs = _announced(inputs, positions[first:], gauge) if has_sealed else inputs
+        call = self._callable(order)
         if self._single and order.kind == WORK:
             for gauge[0], item in zip(unbegun, inputs, strict=False):
                 yield call(item)

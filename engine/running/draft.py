@@ -1,0 +1,146 @@
+"""The next frame of an interceptor, while its outputs gather.
+
+The node's thread appends rows to `columns` without a lock. All else needs the outbox's lock, and `write` only takes
+a prefix of them, so a second thread may call it meanwhile.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..memory.codec import Encoder, Holding
+from ..memory.keys import group_or_none, groups_of
+from ..memory.shapes import ATOM, Shape, compiled
+from ..messages import DEAD_LETTER
+
+
+class Sealed(NamedTuple):
+    """An output that was encoded on its own."""
+
+    record: object
+    size: int
+    port: int
+    groups: bytes
+    """Its key group for each keyed reader."""
+    holdings: list[Holding]
+    letter: dict[str, Any] | None = None
+
+
+class Written(NamedTuple):
+    """The fields of `Published` that describe a frame."""
+
+    frame: tuple[int, int, int, int] | None = None
+    ports: bytes | None = None
+    groups: tuple[bytes, ...] = ()
+    letters: dict[int, dict[str, Any]] | None = None
+
+
+class Draft:
+    def __init__(self, encoder: Encoder, reader_keys: Sequence[tuple[Callable[[Any], Any], int]]) -> None:
+        self._encoder = encoder
+        self._reader_keys = reader_keys
+        self.items: list[Any] = []
+        """For each output the first cell of its row, its sealed record, or a stand-in if it is part of a bulk."""
+        self.sent = 0
+        """How many of `items` are in earlier frames."""
+        self._start_frame()
+        self.reshape(ATOM)
+
+    @property
+    def has_rows(self) -> bool:
+        return len(self.items) - self.sent > len(self._sealed)
+
+    def reshape(self, shape: Shape) -> None:
+        """Only while it has no rows."""
+        self.shape, self.take_rows = shape, compiled(shape).take
+        self.columns = [self.items, *([] for _ in range(compiled(shape).width - 1))]
+
+    def seal(self, item: Any, port: int) -> Sealed:
+        """Encode an item as it is now. The result must be given to `add` or `discard`."""
+        groups = b""
+        for key, keyed_port in self._reader_keys:
+            groups += bytes([group_or_none(key, item) if port == keyed_port else 0])
+        record, size, holdings = self._encoder.seal(item)
+        return tuple.__new__(Sealed, (record, size, port, groups, holdings, None))
+
+    def seal_letter(self, letter: dict[str, Any]) -> Sealed:
+        return Sealed(None, 0, DEAD_LETTER, bytes(len(self._reader_keys)), [], letter)
+
+    def add(self, sealed: Sealed) -> None:
+        self._sealed[len(self.items) - self.sent] = sealed
+        if sealed.holdings:
+            self.block_bytes += sealed.size
+        self.items.append(sealed.record)
+
+    def add_bulk(self, items: Any) -> int:
+        """Take a sequence as one value, which the reader will iterate over. Needs the shape ATOM. Returns its size."""
+        if type(items) in (np.ndarray, np.memmap):
+            items = np.ascontiguousarray(items)  # and so are its rows
+        data, start = self._encoder.classes.dumps(items), len(self.items) - self.sent
+        self._bulks.append((start, start + len(items), data))
+        self.items.extend(items if self._reader_keys else [None] * len(items))
+        return len(data)
+
+    def discard(self, sealed: Sealed) -> None:
+        self._encoder.release(sealed.holdings)
+
+    def abandon(self) -> list[int]:
+        """Drop the sealed outputs that have not been written, and return their ports."""
+        dropped = self._sealed.values()
+        for sealed in dropped:
+            self.discard(sealed)
+        self._start_frame()
+        return [sealed.port for sealed in dropped]
+
+    def write(self, count: int) -> Written:
+        """Make a frame of the unsent ones among the first `count` of `items`."""
+        items, sealed = self.items[self.sent : count], self._sealed
+        rows, columns = len(items) - len(sealed), [items]
+        for column in self.columns[1:]:
+            columns.append(column[:rows])
+            del column[:rows]
+        ports = letters = None
+        if any([each.port for each in sealed.values()]):  # noqa: C419 - a list is faster
+            spread = bytearray(len(items))
+            for place, each in sealed.items():
+                spread[place] = each.port
+            ports = bytes(spread)
+            letters = {place: each.letter for place, each in sealed.items() if each.letter is not None}
+        groups: tuple[bytes, ...] = ()
+        if self._reader_keys:
+            groups = self._groups(columns)
+            for start, stop, _ in self._bulks:
+                items[start:stop] = [None] * (stop - start)
+        holdings = [holding for each in sealed.values() for holding in each.holdings]
+        contents = items, list(sealed), self.shape, columns[1:], self._bulks
+        offset, length = self._encoder.write(contents, holdings, self.block_bytes)
+        frame = offset, length, length + self.block_bytes, len(items)
+        self.sent = count
+        self._start_frame()
+        return tuple.__new__(Written, (frame, ports, groups, letters))
+
+    def clear(self) -> None:
+        for column in self.columns:
+            column.clear()
+        self.sent = 0
+
+    def _start_frame(self) -> None:
+        self._sealed: dict[int, Sealed] = {}
+        self._bulks: list[tuple[int, int, bytes]] = []
+        self.block_bytes = 0
+
+    def _groups(self, columns: list[list[Any]]) -> tuple[bytes, ...]:
+        (items, *others), sealed, places = columns, self._sealed, list(self._sealed)
+        is_row = np.ones(len(items), bool)
+        is_row[places] = False
+        firsts = list(itertools.compress(items, is_row.tolist())) if sealed else items
+        values = functools.partial(compiled(self.shape).build, firsts, *others)
+        groups = np.zeros((len(self._reader_keys), len(items)), np.uint8)
+        for slot, (key, port) in enumerate(self._reader_keys):
+            groups[slot, places] = [each.groups[slot] for each in sealed.values()]
+            if port == 0:
+                groups[slot, is_row] = np.frombuffer(groups_of(key, values, len(firsts)), np.uint8)
+        return tuple(row.tobytes() for row in groups)
