@@ -89,6 +89,43 @@ def pool(row: str, chunk: int, count: int) -> Passes:
         yield lambda: workers.imap(WORKLOADS[row].make, range(count), chunk)
 
 
+def mpire(row: str, chunk: int, count: int) -> Passes:
+    from mpire import WorkerPool
+
+    make, length, flatten = _in_chunks(row, chunk, count)
+    with WorkerPool(WORKERS, keep_alive=True) as workers:
+        yield lambda: flatten(workers.imap(make, range(length), chunk_size=1, max_tasks_active=16))
+
+
+def faster_fifo(row: str, chunk: int, count: int) -> Passes:
+    """Wired by hand: the workers take the chunks in turn, and each has a queue that is sized for them."""
+    import multiprocessing
+    import pickle
+
+    from faster_fifo import Queue
+
+    make, length, flatten = _in_chunks(row, chunk, count)
+    chunk_bytes = WORKLOADS[row].result_bytes * chunk + 4096
+    dumps = functools.partial(pickle.dumps, protocol=5)
+    queues = [Queue(max(1 << 20, 4 * chunk_bytes), dumps=dumps) for _ in range(WORKERS)]
+    processes = multiprocessing.get_context("fork")
+    go = processes.Barrier(WORKERS + 1)
+
+    def work(worker: int) -> None:
+        while True:
+            go.wait()
+            for number in range(worker, length, WORKERS):
+                queues[worker].put(make(number))
+
+    def in_turn() -> Iterator[Any]:
+        go.wait()
+        return (queues[number % WORKERS].get() for number in range(length))
+
+    for worker in range(WORKERS):
+        processes.Process(target=work, args=(worker,), daemon=True).start()
+    yield lambda: flatten(in_turn())
+
+
 class _Dataset:
     def __init__(self, make: Callable[[int], Any], length: int) -> None:
         self._make, self._length = make, length

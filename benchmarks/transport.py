@@ -1,4 +1,4 @@
-"""Headrace beside `multiprocessing.Pool`, PyTorch's DataLoader, Grain and SPDL's pool, with two workers each."""
+"""Headrace beside other loaders, pools and queues, with two workers each."""
 
 import functools
 import json
@@ -9,7 +9,14 @@ import time
 from .timing import Measurement, alternate, show
 from .workloads import WORKLOADS
 
-_PEERS = {"spdl": "SPDL's pool", "dataloader": "DataLoader", "grain": "Grain", "pool": "Pool.imap"}
+_PEERS = {
+    "spdl": "SPDL's pool",
+    "dataloader": "DataLoader",
+    "grain": "Grain",
+    "pool": "Pool.imap",
+    "mpire": "mpire",
+    "faster_fifo": "faster-fifo",
+}
 _OTHERS = {
     "image": {"headrace_borrowed": "Headrace, borrowed"},
     "big": {"headrace_in_place": "Headrace, empty and borrowed"},
