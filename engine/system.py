@@ -9,6 +9,8 @@ import signal
 import weakref
 from pathlib import Path
 
+from headrace.storage import Code, StatusError
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
@@ -43,7 +45,12 @@ def anonymous_file(name: str, size: int = 0) -> int:
     reserve_standard_descriptors()
     fd = _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))  # conda's Python has no os.memfd_create
     os.fchmod(fd, 0o600)
-    os.ftruncate(fd, size)
+    try:
+        os.ftruncate(fd, size)
+    except OSError as error:
+        os.close(fd)
+        cause = "shared memory is a very large sparse file, so lift the limit on file sizes (ulimit -f)"
+        raise StatusError(Code.FAILED_PRECONDITION, f"{error.strerror}: {cause}") from None
     return fd
 
 

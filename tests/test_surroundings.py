@@ -191,3 +191,9 @@ def test_a_handler_for_sigterm_takes_the_state(tmp_path):
             print(list(carrier) == [str(n) for n in range(501, 100_000)])
     """
     assert finished(start(tmp_path, text)) == (0, "True\n", "")
+
+
+def test_a_limit_on_file_sizes_is_named():
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 30, 1 << 30))"
+    status, _, err = finished(python("-c", f"{limit}; from headrace.nodes import Source; list(Source([1]))"))
+    assert status == 1 and "(ulimit -f)" in err
