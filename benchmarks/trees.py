@@ -106,7 +106,7 @@ def graphs(tree: Any, repeats: int, peer: dict[str, Callable[[], Measurement]]) 
     users, targets = inputs(tree.leaf_ids())
     batch = Columns(user=users, target=targets)
     batches = [batch.take(slice(n, n + 512)) for n in range(0, TARGETS, 512)] * GRAPH_PASSES
-    records = [{"user": row["user"].tolist(), "target": row["target"]} for row in batch.rows()[:1024]]
+    records = [{"user": row["user"].tolist(), "target": row["target"]} for row in batch.rows()]
     for what, items, count in (
         ("Columns", batches, TARGETS * GRAPH_PASSES),
         ("dicts", records, len(records)),

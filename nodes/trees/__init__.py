@@ -1,20 +1,5 @@
 """Trees of items for tree-based recommenders: building, queries, layer-wise sampling and beam search."""
 
-from .beam import BeamSearch
-from .build import build_tree
-from .errors import TreeError, TreeNotFound
-from .index import IndexNode, TreeIndex
-from .sample import TreeSample
-from .slots import ReadSlots, Slot
+import lazy_loader
 
-__all__ = [
-    "BeamSearch",
-    "IndexNode",
-    "ReadSlots",
-    "Slot",
-    "TreeError",
-    "TreeIndex",
-    "TreeNotFound",
-    "TreeSample",
-    "build_tree",
-]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

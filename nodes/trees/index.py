@@ -208,18 +208,17 @@ class TreeIndex:
         self, user_input: npt.ArrayLike, index_input: npt.ArrayLike, with_hierarchy: bool = False
     ) -> Array:
         """Rows of `[user values, node id, label]`: for each target from its leaf up, positive then negatives."""
-        tree, sampler = self.layout, self._sampler
-        if sampler is None:
+        if self._sampler is None:
             raise TreeError("call init_layerwise_sampler before layerwise_sample")
-        targets = tree.leaf_rows(integers(index_input, "targets", signed=False))
+        targets = integers(index_input, "targets")
         users = _user_rows(user_input, targets)
-        count, width = users.shape
-        samples = np.empty((count, sampler.samples_per_target, width + 2), np.int64)
-        sampler.spread(users, tree.find_leaves(users) if with_hierarchy else None, samples)
-        key = secrets.randbits(64) if self._key is None else self._key  # copies in workers must differ too
-        sampler.draw(targets, key, 0, self._targets_sampled, samples[..., -2], samples[..., -1])
-        self._targets_sampled += count
-        return samples.reshape(-1, width + 2)
+        key = secrets.randbits(63) if self._key is None else self._key  # copies in workers must differ too
+        samples, plain = self._sampler.sample(users, targets, with_hierarchy, key, self._targets_sampled)
+        if not plain:  # no error if the value is one from 2**63 on, which has wrapped round
+            self.layout.leaf_rows(integers(index_input, "targets", signed=False))
+            integers(user_input, "user values", signed=False)
+        self._targets_sampled += len(targets)
+        return samples
 
     def _nodes(self, rows: Array) -> list[IndexNode]:
         tree, present = self.layout, rows != ABSENT
@@ -236,12 +235,12 @@ def _sixteen_bits(value: int, what: str) -> int:
 
 def _user_rows(user_input: Any, targets: Array) -> Array:
     try:
-        users = integers(user_input, "user values", signed=False)
+        users = integers(user_input, "user values")
     except ValueError:
         raise TreeError("the rows of user values differ in length") from None
-    if users.shape == (0,):
-        users = users.reshape(0, 0)
-    if users.ndim != 2 or targets.shape != (len(users),):
+    if users.ndim != 2 or targets.ndim != 1 or len(targets) != len(users):
+        if users.shape == targets.shape == (0,):
+            return users.reshape(0, 0)
         raise TreeError(
             f"each target needs one row of user values, but the targets have the shape {targets.shape} "
             f"and the user values {users.shape}"

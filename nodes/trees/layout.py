@@ -30,12 +30,12 @@ class Layout:
         self.first_leaf = self.starts[-2]
         if self.parents[-1] + 1 < self.first_leaf:
             raise _childless(codes[self.parents[-1] + 1])
-        self._leaves = Lookup(ids[self.first_leaf :])
-        if self._leaves.repeated:
-            raise TreeError(f"two leaves have the id {self._leaves.repeated[0]}")
+        self.leaves = Lookup(ids[self.first_leaf :])
+        if self.leaves.repeated:
+            raise TreeError(f"two leaves have the id {self.leaves.repeated[0]}")
         self.items = ids[self.first_leaf :] if items is None else items
         self.has_items = items is not None
-        self._items = self._leaves if items is None else Lookup(items)
+        self._items = self.leaves if items is None else Lookup(items)
 
     def level(self, level: int) -> slice:
         if not 0 <= level < self.height:
@@ -52,7 +52,7 @@ class Layout:
 
     def find_leaves(self, ids: Array) -> Array:
         """The rows, or `ABSENT`."""
-        places = self._leaves.find(ids)
+        places = self.leaves.find(ids)
         return np.where(places == ABSENT, places, places + self.first_leaf)
 
     def code_rows(self, codes: Any) -> Array:
@@ -126,7 +126,7 @@ def _parent_rows(codes: Array, branch: int) -> Array:
     parents[1:] = is_eldest
     np.cumsum(parents, dtype=np.int32, out=parents)
     # Nodes that have children are the first rows, so the n-th distinct parent must be row n.
-    if not np.array_equal(codes[: parents[-1] + 1], wanted[is_eldest]):
+    if not np.array_equal(codes[: parents[-1] + 1], wanted.compress(is_eldest)):
         if len(orphans := np.flatnonzero(~np.isin(wanted, codes))):
             raise TreeError(f"the node with code {codes[orphans[0] + 1]} has no parent")
         raise _childless(codes[~np.isin(codes, wanted)][0])

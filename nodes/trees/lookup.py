@@ -10,13 +10,16 @@ Array: TypeAlias = npt.NDArray[Any]
 
 ABSENT = -1
 _TABLE_SLACK = 4
+_INT64 = np.dtype(np.int64)
 
 
 def integers(values: Any, what: str, signed: bool = True) -> Array:
     """`values` as int64. Numbers from 2**63 on wrap round, so they match no id and no code."""
     array = np.asarray(values)
-    if array is not values:
+    if array is not values and type(values) is not list:
         _refuse_masked(values, what)
+    if signed and array.dtype is _INT64:
+        return array
     if array.size and array.dtype.kind not in "iu":
         # numpy reads a list that mixes small numbers with ones past 2**63 as floats
         try:
@@ -51,17 +54,18 @@ class Lookup:
     """The places of keys in an array: through a table if they are dense numbers, else by binary search."""
 
     def __init__(self, keys: Array) -> None:
-        self._sorted: Array | None = None
+        self.ordered, self.least = keys[:0], 0
+        """The keys in order if they are searched, or else the key of the table's first entry."""
         if keys.dtype.kind == "i" and (span := int(keys.max()) - int(keys.min())) < _TABLE_SLACK * len(keys):
-            self._least = keys.min()
-            self._places = np.full(span + 2, ABSENT, np.int32)  # the last entry answers for all outside
-            entries = keys - self._least
-            self._places[entries] = places = np.arange(len(keys), dtype=np.int32)
-            repeats = keys[self._places[entries] != places]
+            self.least = int(keys.min())
+            self.places = np.full(span + 2, ABSENT, np.int32)  # the last entry answers for all outside
+            entries = keys - self.least
+            self.places[entries] = places = np.arange(len(keys), dtype=np.int32)
+            repeats = keys[self.places[entries] != places]
         else:
-            self._places = np.argsort(keys).astype(np.int32)
-            self._sorted = keys[self._places]
-            repeats = self._sorted[1:][self._sorted[1:] == self._sorted[:-1]]
+            self.places = np.argsort(keys).astype(np.int32)
+            self.ordered = keys[self.places]
+            repeats = self.ordered[1:][self.ordered[1:] == self.ordered[:-1]]
         self.repeated = repeats[:1].tolist()
         """One key that occurs twice, if any does."""
 
@@ -69,9 +73,9 @@ class Lookup:
         """For each key its place, or `ABSENT`."""
         flat = keys.ravel()
         places: Array
-        if self._sorted is None:
-            places = self._places[np.minimum((flat - self._least).view(np.uint64), len(self._places) - 1)]
+        if len(self.ordered):
+            nearest = np.minimum(self.ordered.searchsorted(flat), len(self.ordered) - 1)
+            places = np.where(self.ordered[nearest] == flat, self.places[nearest], np.int32(ABSENT))
         else:
-            nearest = np.minimum(self._sorted.searchsorted(flat), len(self._sorted) - 1)
-            places = np.where(self._sorted[nearest] == flat, self._places[nearest], np.int32(ABSENT))
+            places = self.places[np.minimum((flat - self.least).view(np.uint64), len(self.places) - 1)]
         return places.reshape(keys.shape)

@@ -1,14 +1,15 @@
-"""The shapes that `TreeSample` takes and gives: telling a batch from a record, and copying a record's values."""
+"""The shapes that `TreeSample` takes and gives: telling a batch from a record, and copying a record."""
 
 import copy
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Number
 from typing import Any
 
 import numpy as np
 
-from ..columns import Columns
+from ..columns import Columns, to_rows
 from .errors import TreeError
 from .lookup import Array
 
@@ -50,15 +51,46 @@ def holds_integers(value: Any) -> bool:
     return array.dtype.kind in "iu"
 
 
-def like(original: Any, column: Array) -> list[Any]:
+@dataclass(slots=True)
+class Samples(Sequence[Any]):
+    """Copies of a record that differ in the slots that were `drawn`, as dicts, lists or tuples.
+
+    They are made when iterated over, so an edge carries the record once, and its reader makes the copies.
+    """
+
+    kind: type
+    record: dict[Any, Any]
+    drawn: dict[Any, Array]
+
+    def __len__(self) -> int:
+        return len(next(iter(self.drawn.values())))
+
+    def __getitem__(self, part: Any) -> Any:
+        if not isinstance(part, slice):
+            return next(iter(self[part : part + 1 or None]))
+        return Samples(self.kind, self.record, {slot: column[part] for slot, column in self.drawn.items()})
+
+    def __iter__(self) -> Iterator[Any]:
+        columns = [
+            _like(value, self.drawn[slot]) if slot in self.drawn else _copies(value, len(self))
+            for slot, value in self.record.items()
+        ]
+        if self.kind is dict:
+            return iter(to_rows(list(self.record), columns))
+        return map(self.kind, zip(*columns, strict=True))
+
+
+def _like(original: Any, column: Array) -> list[Any]:
     """The rows of a column, in the kind of container that the record used."""
     if isinstance(original, np.ndarray) and original.ndim:
-        return list(column)
+        return list(map(np.array, column))
     return list(map(tuple, column.tolist())) if isinstance(original, tuple) else list(column.tolist())
 
 
-def copies(value: Any, count: int) -> list[Any]:
-    flat = type(value) in (list, tuple) and all(isinstance(part, _IMMUTABLE) for part in value)
+def _copies(value: Any, count: int) -> list[Any]:
+    flat = type(value) in (list, tuple) and all(
+        issubclass(kind, _IMMUTABLE) for kind in set(map(type, value))
+    )
     if isinstance(value, _IMMUTABLE) or (flat and type(value) is tuple):
         return [value] * count
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:

@@ -1,6 +1,5 @@
 """`TreeSample`: layer-wise sampling as a node."""
 
-import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral
@@ -14,7 +13,7 @@ from ..columns import Columns
 from .errors import TreeError
 from .index import TreeIndex
 from .lookup import ABSENT, Array, integers
-from .records import as_columns, copies, holds_integers, is_batch, like
+from .records import Samples, as_columns, holds_integers, is_batch
 from .sampler import MOST_NEGATIVES, Sampler, key_from
 
 _OUTPUT_BYTES = 1 << 20
@@ -90,14 +89,10 @@ class TreeSample(Node[Any, Any]):
             if isinstance(item, Mapping):
                 return parts
             return (part if isinstance(part, Reject) else tuple(part.values()) for part in parts)
-        samples = self._sample_record(slots, target)
-        rows = zip(*samples.values(), strict=True)
-        if isinstance(item, Mapping):
-            return (Many(list(map(dict, map(zip, itertools.repeat(tuple(samples)), rows)))),)
-        return (Many(list(map(list, rows) if isinstance(item, list) else rows)),)
+        kind = dict if isinstance(item, Mapping) else list if isinstance(item, list) else tuple
+        return (Many(self._sample_record(kind, slots, target)),)
 
-    def _sample_record(self, record: dict[Any, Any], target: Any) -> dict[Any, list[Any]]:
-        """For each slot, its value in each sample."""
+    def _sample_record(self, kind: type, record: dict[Any, Any], target: Any) -> Samples:
         label, histories = self._other_slots(record, target)
         used = [target, *histories, *([label] if label in record else [])]
         row = Columns({slot: np.asarray(record[slot])[None] for slot in used})
@@ -105,11 +100,7 @@ class TreeSample(Node[Any, Any]):
         if faults:
             raise faults[0]
         drawn = self._samples(row, leaves, target, label, 0)
-        count = drawn.num_rows
-        return {
-            slot: like(record.get(slot), drawn[slot]) if slot in drawn else copies(record[slot], count)
-            for slot in {**record, label: None}
-        }
+        return Samples(kind, {**record, label: record.get(label)}, dict(drawn))
 
     def _sample_rows(self, rows: Columns, target: Any) -> Iterator[Any]:
         label, histories = self._other_slots(rows, target)

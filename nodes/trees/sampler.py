@@ -11,7 +11,7 @@ from headrace.engine import share
 
 from .errors import TreeError
 from .layout import Layout
-from .lookup import Array
+from .lookup import ABSENT, Array
 
 MOST_NEGATIVES = 0xFFFF
 
@@ -20,7 +20,7 @@ _NO_LEAVES = np.empty((0, 0), np.int32)
 
 def key_from(seed: int, *path: int) -> int:
     """The key of a sampler's draws."""
-    return int(np.random.SeedSequence(seed, spawn_key=path).generate_state(1, np.uint64)[0])
+    return int(np.random.SeedSequence(seed, spawn_key=path).generate_state(1, np.uint64).view(np.int64)[0])
 
 
 class Sampler:
@@ -36,7 +36,7 @@ class Sampler:
         for level, count in zip(range(start, tree.height), itertools.chain(counts, itertools.repeat(1))):  # noqa: B905
             rows = tree.level(level)
             ids, weights = tree.ids[rows], tree.probabilities[rows] if weighted else None
-            heaviest = -1
+            heaviest = ABSENT
             if count:
                 _check_drawable(level, ids, weights)
             if count and weights is not None:
@@ -44,24 +44,30 @@ class Sampler:
                 heaviest = distinct[np.bincount(groups, weights).argmax()]
                 _fill_table(weights, odds[0, rows], aliases[0, rows])
                 _fill_table(np.where(ids == heaviest, 0, weights), odds[1, rows], aliases[1, rows])
-            levels.append((rows.start, len(ids), count, heaviest))
+            counts_up = (np.diff(ids) == 1).all()
+            levels.append((rows.start, len(ids), count, heaviest, ids[0] if counts_up else ABSENT))
         self._levels = np.array(levels[::-1], np.int64)
-        self._odds, self._aliases = share((odds, aliases))
+        self._tables = tree.ids, tree.parents, self._levels, *share((odds, aliases))
+        self._lookup = tree.leaves.places, tree.leaves.ordered, tree.leaves.least
         self.counts: list[int] = self._levels[::-1, 2].tolist()
         self.samples_per_target = sum(self.counts) + len(self.counts)
 
     def draw(self, targets: Array, key: int, stream: int, first: int, ids: Array, labels: Array) -> None:
         """Fill `ids` and `labels`, which have a row for each target. `targets` are rows of leaves."""
-        tree, tables = self._tree, (self._levels, self._odds, self._aliases)
-        _kernels().draw(tree.ids, tree.parents, *tables, targets, np.uint64(key), stream, first, ids, labels)
+        _kernels().draw(*self._tables, targets, key, stream, first, ids, labels)
 
     def spread(self, values: Array, leaves: Array | None, out: Array) -> None:
         """Fill `out[n, sample]` with `values[n]`; if `leaves` has their rows, with their ancestors' ids."""
-        leaves = _NO_LEAVES if leaves is None else np.ascontiguousarray(leaves)
-        tree, room = self._tree, (np.empty(values.shape[1], np.int64), np.empty(values.shape[1], np.int32))
-        _kernels().spread(
-            tree.ids, tree.parents, self._levels, np.ascontiguousarray(values), leaves, *room, out
-        )
+        leaves = _NO_LEAVES if leaves is None else leaves.copy()
+        _kernels().spread(*self._tables[:3], np.ascontiguousarray(values), leaves, out)
+
+    def sample(self, users: Array, targets: Array, lift: bool, key: int, first: int) -> tuple[Array, bool]:
+        """Rows of `[user values, node id, label]`, and whether all targets are leaf ids and no value is negative."""
+        count, width = users.shape
+        leaves = self._tree.find_leaves(users).copy() if lift else _NO_LEAVES
+        out = np.empty((count * self.samples_per_target, width + 2), np.int64)
+        given = np.ascontiguousarray(users), leaves, targets, np.empty(count, np.int32), key, first, out
+        return out, _kernels().sample(*self._tables + self._lookup + given)
 
 
 @functools.cache

@@ -142,6 +142,24 @@ def test_the_seed_and_the_epoch_fix_the_draws():
     assert all(first != second for first, second in (epochs(None, 1), epochs(0, 1)))
 
 
+def test_seeded_draws_are_those_of_the_first_release():
+    tree = build_tree(np.arange(100), np.arange(100) % 7, branch=3, weights=np.arange(100) + 1)
+    drawn = run([{"target": 140}], tree, 1, 3, seed=5, weighted=True) + run([{"target": 15}], MINI, 1, 3)
+    tree.init_layerwise_sampler([1, 1], 4, seed=9)
+    assert [[row["target"] for row in drawn], tree.layerwise_sample([[]], [140])[:, 0].tolist()] == [
+        [140, 163, 56, 84, 18, 27, 15, 16, 7, 8],
+        [140, 213, 56, 96],
+    ]
+
+
+def test_samples_that_cross_an_edge_belong_to_their_reader():
+    record = {"array": np.arange(3), "nested": {"tags": []}, "target": np.array([15, 99])}
+    first, *others = collect(Source([record]) | TreeSample(MINI, 2000, 4))
+    first["array"][0], first["target"][1] = 7, 7
+    first["nested"]["tags"].append(7)
+    assert {(row["array"][0], row["target"][1], *row["nested"]["tags"]) for row in others} == {(0, 99)}
+
+
 def test_workers_and_kills_change_nothing():
     items = [{"target": int(LEAVES[n % 10])} if n % 2 else Columns(target=LEAVES) for n in range(600)]
     killed = under_kills(Source(items) | TreeSample(MINI, 2, workers=2), at=(5, 900, 2500), seed=1)

@@ -1,0 +1,9 @@
+from .beam import BeamSearch as BeamSearch
+from .build import build_tree as build_tree
+from .errors import TreeError as TreeError
+from .errors import TreeNotFound as TreeNotFound
+from .index import IndexNode as IndexNode
+from .index import TreeIndex as TreeIndex
+from .sample import TreeSample as TreeSample
+from .slots import ReadSlots as ReadSlots
+from .slots import Slot as Slot
