@@ -7,9 +7,12 @@ import numpy.typing as npt
 
 from ..extras import require
 from .fields import to_array
-from .transit import Coded, Column, plain
+from .transit import Coded, Column, TextColumn, plain
 
 pa = require("pyarrow", "arrow")
+
+_SHORT_BYTES = 32
+"""Longer texts are pickled faster one by one."""
 
 
 def numbers(array: Any, dtype: np.dtype[Any], masked: bool) -> npt.NDArray[Any]:
@@ -45,24 +48,39 @@ def to_numpy(array: Any) -> Column:
         if isinstance(kind, pa.FixedShapeTensorType):
             return array.to_numpy_ndarray()  # type: ignore[no-any-return]
         if types.is_fixed_size_list(kind):
-            values = plain(to_numpy(array.flatten()))
+            values: npt.NDArray[Any] = plain(to_numpy(array.flatten()))
             return values.reshape(len(array), kind.list_size, *values.shape[1:])
     return to_array(array.to_pylist(), np.dtype(object), False)
 
 
-def to_python(array: Any) -> list[Any]:
-    if pa.types.is_string(array.type) or pa.types.is_large_string(array.type):
-        return plain(_texts(array)).tolist()  # type: ignore[no-any-return]
+def to_python(array: Any) -> Column | list[Any]:
+    """The values for rows. They stay in an array where its `tolist` gives the same."""
+    kind, types = array.type, pa.types
+    is_number = types.is_integer(kind) or kind in (pa.float32(), pa.float64(), pa.bool_())
+    if kind in (pa.string(), pa.large_string()) or (is_number and not array.null_count):
+        return to_numpy(array)
     return array.to_pylist()  # type: ignore[no-any-return]
 
 
 def _texts(array: Any) -> Column:
-    """Where values repeat they become one object each, which is also pickled only once."""
+    """Values that repeat become one object each. Short ones travel as one text, with a zero byte after each."""
     sample = array[:256].to_pylist()
-    if len(set(sample)) > 0.95 * len(sample):
-        return to_array(array.to_pylist(), np.dtype(object), False)
-    coded = array.dictionary_encode(null_encoding="encode")
-    return Coded(coded.dictionary.to_pylist(), numbers(coded.indices, np.dtype(np.int32), False))
+    if len(set(sample)) <= 0.95 * len(sample):
+        coded = array.dictionary_encode(null_encoding="encode")
+        values = to_array(coded.dictionary.to_pylist(), np.dtype(object), False)
+        return Coded(values, numbers(coded.indices, np.dtype(np.int32), False))
+    if sample and not array.null_count:
+        _, offsets, data = array.buffers()
+        bounds = np.frombuffer(
+            offsets, "i4" if array.type == pa.string() else "i8", array.offset + len(array) + 1
+        )
+        bounds = bounds[array.offset :].astype(np.int64)
+        text = np.frombuffer(data, np.uint8)[bounds[0] : bounds[-1]]
+        if len(text) <= _SHORT_BYTES * len(array) and text.all():
+            bounds -= bounds[0]
+            ended = np.insert(text, bounds[1:], 0).tobytes()
+            return TextColumn(ended, bounds + np.arange(len(bounds)), "\0").checked()
+    return to_array(array.to_pylist(), np.dtype(object), False)
 
 
 def with_times_as(kind: Any, new: Any) -> Any:

@@ -15,7 +15,7 @@ from ..extras import require
 from .arrow import numbers, pa, to_numpy
 from .blocks import Block
 from .csv_cells import QUOTE, regular_quotes
-from .fields import Field, to_array
+from .fields import Field
 from .transit import Column, plain
 
 _csv = require("pyarrow.csv", "arrow")
@@ -27,8 +27,8 @@ _JSON_TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.s
 _SAMPLE_ROWS = 16
 
 
-def csv_columns(block: Block, fields: Mapping[int, Field], batched: bool) -> list[Column] | None:
-    """An array for each field, which is given by its place in a record."""
+def csv_columns(block: Block, fields: Mapping[int, Field], batched: bool) -> list[Any] | None:
+    """A column for each field, which is given by its place in a record."""
     header, data = block.header, bytes(block.packed())
     if header["spaced"] or None in header["names"] or data.startswith(codecs.BOM_UTF8):
         return None
@@ -50,13 +50,12 @@ def csv_columns(block: Block, fields: Mapping[int, Field], batched: bool) -> lis
     )
     if table is None:
         return None
-    arrays: list[Column] = []
+    arrays: list[Any] = []
     for (place, field), column in zip(fields.items(), table, strict=True):
         if field.kind is str and not field.optional:
             arrays.append(to_numpy(column))
         elif place not in native:
-            values = field.convert_all(column.to_pylist())
-            arrays.append(field.array(values) if batched else to_array(values, np.dtype(object), False))
+            arrays.append(field.column(column.to_pylist(), batched))
         elif column.null_count and not field.optional:
             return None
         else:

@@ -11,16 +11,16 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from headrace.engine import Code, GraphError, Many, StatusError, check_count
+from headrace.engine import Code, GraphError, StatusError, check_count
 
-from ..columns import Columns, to_rows
+from ..columns import Columns
 from .blocks import Block, Scan
 from .csv_cells import QUOTE, cells_of, columns_of, quoted_spans
 from .csv_header import UnclearHeader, check_found, find_header, spelled_as
 from .fields import Field, Types, check_names
 from .files import Paths, damaged
 from .text import BadRow, BadValue, TextOptions, TextReader, line_ends, records_between
-from .transit import in_batches, plain
+from .transit import emitted
 
 _SAMPLE_BYTES = 64 << 10
 
@@ -180,24 +180,18 @@ class ReadCsv(TextReader):
             spans = zip(block.starts.tolist(), block.ends.tolist(), strict=True)
             if any(_repeats_header(block.data[start:end], block.header) for start, end in spans):
                 return None
-        fields, arrays = self._fields(block.header), None
-        names = [field.name for field in fields.values()]
+        fields, batched, arrays = self._fields(block.header), self.batch_size is not None, None
         if self.uses_arrow:
             from .arrow_text import csv_columns
 
-            arrays = csv_columns(block, fields, self.batch_size is not None)
-        if arrays is not None:
-            if self.batch_size is None:
-                return [Many(to_rows(names, [plain(array).tolist() for array in arrays]))]
-        else:
+            arrays = csv_columns(block, fields, batched)
+        if arrays is None:
             texts = columns_of(block)
             if any(name is None and any(texts[place]) for place, name in enumerate(block.header["names"])):
                 return None
-            values = [field.convert_all(texts[place]) for place, field in fields.items()]
-            if self.batch_size is None:
-                return [Many(to_rows(names, values))]
-            arrays = [field.array(column) for field, column in zip(fields.values(), values, strict=True)]
-        return in_batches(dict(zip(names, arrays, strict=True)), self.batch_size)
+            arrays = [field.column(texts[place], batched) for place, field in fields.items()]
+        names = [field.name for field in fields.values()]
+        return emitted(dict(zip(names, arrays, strict=True)), self.batch_size)
 
 
 def _repeats_header(record: bytes, header: Any) -> bool:

@@ -100,7 +100,7 @@ def find_header(
 
     `text` follows `skipped` lines, and may begin with a title if `titled`.
     """
-    if re.match("[^\r\n]*\0", text):
+    if not names and re.match("[^\r\n]*\0", text):
         raise UnclearHeader(f"line {skipped + 1} {NOT_UTF8}")
     if said := re.match(r'"?sep=(.)"?[,;]*(\r\n?|\n)', text):  # a hint for Excel
         text, skipped, delimiter = text[said.end() :], skipped + 1, delimiter or said[1]

@@ -52,7 +52,11 @@ class Field:
     def __repr__(self) -> str:
         return self.label + " | None" * self.optional
 
-    def convert_all(self, texts: Sequence[str]) -> Sequence[Any]:
+    def column(self, texts: Sequence[str], batched: bool) -> Sequence[Any] | npt.NDArray[Any]:
+        values = self._convert_all(texts)
+        return self.array(values) if batched else values
+
+    def _convert_all(self, texts: Sequence[str]) -> Sequence[Any]:
         try:
             with self._refusing_overflow():
                 if self.optional:

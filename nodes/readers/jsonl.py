@@ -23,8 +23,8 @@ from ..columns import Columns
 from .blocks import Block
 from .fields import Field, Types, check_names, to_array
 from .files import Paths
-from .text import BadRow, BadValue, TextOptions, TextReader, lines_of
-from .transit import in_batches
+from .text import BadRow, BadValue, TextOptions, TextReader, lines_of, lines_with_ends
+from .transit import JsonValues, emitted
 
 _DIGITS = bytes(48 if byte in b"-0123456789" else 32 for byte in range(256))
 _NONE = type(None)
@@ -75,8 +75,13 @@ class ReadJsonl(TextReader):
             from .arrow_text import json_columns
 
             if columns := json_columns(block, self._fields, self._columns, self.batch_size):
-                return in_batches(columns, self.batch_size)
-        rows = _load_all(block)
+                return emitted(columns, self.batch_size)
+        if _has_long_number(block.data):
+            rows = list(map(_load, lines_of(block)))
+        else:
+            rows = _load_all(lines := JsonValues(*lines_with_ends(block)))
+            if not self._needs_objects:
+                return self.outputs(lines, block.header)
         if self._needs_objects and set(map(type, rows)) != {dict}:
             return None
         for name, field in self._fields.items():
@@ -113,16 +118,13 @@ def _has_long_number(data: bytes) -> bool:
     return b"0" * 20 in data.translate(_DIGITS)
 
 
-def _load_all(block: Block) -> list[Any]:
+def _load_all(lines: JsonValues) -> list[Any]:
     """One call for all lines is a quarter faster. A random number between them shows that each is one value."""
-    data = bytes(block.packed()).removesuffix(b"\n")
-    if _has_long_number(data):
-        return list(map(_load, lines_of(block)))
-    mark, count = secrets.randbits(63), len(block.ends)
-    values = orjson.loads(b"[%b]" % data.replace(b"\n", b",%d," % mark))
-    if len(values) != 2 * count - 1 or values[1::2] != [mark] * (count - 1):
+    mark = secrets.randbits(63)
+    values: list[Any] = orjson.loads(b"[%b]" % lines.joined(b",%d," % mark))
+    if len(values) != 2 * len(lines) - 1 or values[1::2] != [mark] * (len(lines) - 1):
         raise ValueError("some line is not one value")
-    return values[::2]  # type: ignore[no-any-return]
+    return values[::2]
 
 
 def _load(line: str) -> Any:

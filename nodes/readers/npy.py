@@ -10,11 +10,10 @@ from numpy.lib import format as npy
 
 from headrace.engine import Code, Many, StatusError, empty
 
-from ..columns import Columns
 from .base import ReaderOptions
 from .files import InputFile, Paths, damaged
 from .ranges import RangeReader
-from .transit import in_batches
+from .transit import emitted
 
 _RANGE_BYTES = 1 << 20
 _MOST_RANGES = 1 << 20
@@ -75,15 +74,14 @@ class ReadNpy(RangeReader):
                 array.reshape(-1).view(np.uint8).data, header.offset + start * header.row_bytes, last
             )
 
-        if self._column is not None or header.dtype.names:
-            names = header.dtype.names
-            columns = Columns(
-                {name: array[name] for name in names} if self._column is None else {self._column: array}
-            )
-            return columns.rows() if size is None else in_batches(columns, size)
+        if self._column is not None:
+            return emitted({self._column: array}, size)
+        if header.dtype.names:
+            return emitted({name: array[name] for name in header.dtype.names}, size)
         if size is not None:
             return (array[first : first + size] for first in range(0, len(array), size))
-        return [Many(array.tolist())] if array.ndim == 1 and array.dtype in _AS_IN_PYTHON else iter(array)
+        rows: Any = array.tolist() if array.ndim == 1 and array.dtype in _AS_IN_PYTHON else array
+        return [Many(rows)]
 
 
 class _Cursor:

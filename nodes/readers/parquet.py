@@ -5,16 +5,15 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Unpack
 
-from headrace.engine import Code, GraphError, Many, StatusError
+from headrace.engine import Code, GraphError, StatusError
 
-from ..columns import to_rows
 from ..extras import require
 from .base import ReaderOptions
 from .fields import check_names
 from .files import InputFile, Paths, damaged
 from .partitions import partition_kinds, partition_values
 from .ranges import RangeReader
-from .transit import in_batches
+from .transit import emitted
 
 _DECODED_BYTES = 2 << 20
 _DECODED_ROWS = 1 << 15
@@ -69,14 +68,16 @@ class ReadParquet(RangeReader):
         for decoded in self._decode(file, start, stop, kept):
             part = self._with_exact_times(file, self._with_wanted_columns(file, decoded))
             if size is None:
-                yield Many(to_rows(part.schema.names, list(map(to_python, part.columns))))
+                yield from emitted(
+                    dict(zip(part.schema.names, map(to_python, part.columns), strict=True)), None
+                )
                 continue
             parts.append(part)
             count = sum(map(len, parts))
             if whole := count if start + count == stop else count // size * size:
                 joined = part if len(parts) == 1 else pa.concat_batches(parts)
                 arrays = map(to_numpy, joined.slice(0, whole).columns)
-                yield from in_batches(dict(zip(joined.schema.names, arrays, strict=True)), size)
+                yield from emitted(dict(zip(joined.schema.names, arrays, strict=True)), size)
                 start, parts = start + whole, [joined.slice(whole)] if whole < count else []
 
     def _with_wanted_columns(self, file: InputFile, part: Any) -> Any:

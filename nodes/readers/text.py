@@ -117,7 +117,7 @@ class TextReader(StreamReader):
             outputs = None
         return self._parse_each(block) if outputs is None else outputs
 
-    def outputs(self, rows: list[Any], header: Any) -> Iterable[Any]:
+    def outputs(self, rows: Any, header: Any) -> Iterable[Any]:
         """The rows of a block without a bad one, as they are to be emitted."""
         if (size := self.batch_size) is None:
             return [Many(rows)]
@@ -199,3 +199,12 @@ def lines_of(block: Block) -> list[str]:
     if len(lines) != len(block.ends):
         raise ValueError("a CR and an LF of two lines have met")
     return lines
+
+
+def lines_with_ends(block: Block) -> tuple[bytes, Offsets]:
+    """The block's records with an LF after each, and their bounds."""
+    data = bytes(block.packed())
+    if _CR not in data and data[-1] == _LF:
+        return data, np.concatenate(([0], np.cumsum(block.ends - block.starts)))
+    data = "\n".join([*lines_of(block), ""]).encode()
+    return data, np.concatenate(([0], line_ends(data, final=True)))

@@ -1,66 +1,114 @@
-"""Batches in the form in which they cross an edge. Each unpickles as the plain value that it stands for.
+"""Rows and batches in the form in which they cross an edge. Each unpickles as the plain value that it stands for.
 
-Making and pickling a Python string costs more than parsing it, so strings are made once, by the receiver. Only
-a receiver's `key` function meets these classes, and to it they behave like the plain values.
+Making and pickling a Python string or dict costs more than parsing it, so the receiver makes them. Only a
+receiver's `key` function meets these classes, and to it they behave like the plain values.
 """
 
-import functools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+import orjson
 
-from ..columns import Columns
+from headrace.engine import Many
+
+from ..columns import Columns, Rows
 
 
-class Unsplit(Sequence[str]):
-    """Arrives as a list of lines."""
+class _Standing(Sequence[Any]):
+    """Stands for the sequence that its `__reduce__` makes."""
 
-    def __init__(self, text: str) -> None:
-        self._text = text
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return str.split, (self._text, "\n")
-
-    @functools.cached_property
-    def _lines(self) -> list[str]:
-        return self._text.split("\n")
-
-    def __len__(self) -> int:
-        return len(self._lines)
+    def __iter__(self) -> Iterator[Any]:
+        values: Iterable[Any] = plain(self)
+        return iter(values)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._lines[index]
+        picked = range(len(self))[index]
+        if isinstance(picked, int):
+            return plain(self._part(picked, picked + 1))[0]
+        return self._part(picked.start, picked.stop) if picked and picked.step == 1 else plain(self)[index]
+
+    def _part(self, start: int, stop: int) -> Any:
+        raise NotImplementedError
 
 
-@dataclass
-class Coded:
+Column = npt.NDArray[Any] | _Standing
+
+
+def plain(column: Column) -> Any:
+    if not isinstance(column, _Standing):
+        return column
+    reduction: Any = column.__reduce__()
+    return reduction[0](*reduction[1])
+
+
+@dataclass(eq=False)
+class Lines(_Standing):
+    """Arrives as a list. Line `i` is the UTF-8 from `bounds[i]` to the `end` just before `bounds[i + 1]`."""
+
+    data: bytes
+    bounds: npt.NDArray[np.int64]
+    end: str = "\n"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str.split, (
+            str(memoryview(self.data)[self.bounds[0] : self.bounds[-1] - 1], "utf-8"),
+            self.end,
+        )
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def checked(self) -> "Lines":
+        """Bytes that are not UTF-8 must be an error here, and not at the receiver."""
+        if not self.data.isascii():
+            self.data.decode()
+        return self
+
+    def joined(self, between: bytes) -> bytes:
+        return self.data[self.bounds[0] : self.bounds[-1] - 1].replace(self.end.encode(), between)
+
+    def _part(self, start: int, stop: int) -> "Lines":
+        return replace(self, bounds=self.bounds[start : stop + 1])
+
+
+class TextColumn(Lines):
+    """Arrives as an array of objects."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _objects, (Lines(self.data, self.bounds, self.end),)
+
+
+def _objects(texts: Sequence[str]) -> npt.NDArray[Any]:
+    return np.fromiter(texts, object, len(texts))
+
+
+class JsonValues(Lines):
+    """Arrives as the values of lines that are known to be JSON. To parse them again is faster than to pickle them."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return orjson.loads, (b"[%b]" % self.joined(b","),)
+
+
+@dataclass(eq=False)
+class Coded(_Standing):
     """Arrives as `values[codes]`, an array of objects."""
 
-    values: list[str | None]
+    values: npt.NDArray[Any]
     codes: npt.NDArray[np.int32]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return decoded, (self.values, self.codes)
-
-    def __getitem__(self, rows: slice) -> "Coded":
-        return Coded(self.values, self.codes[rows])
+        return np.take, (self.values, self.codes)
 
     def __len__(self) -> int:
         return len(self.codes)
 
-
-Column = npt.NDArray[Any] | Coded
-
-
-def decoded(values: list[str | None], codes: npt.NDArray[np.int32]) -> npt.NDArray[Any]:
-    return np.fromiter(values, object, len(values)).take(codes)
-
-
-def plain(column: Column) -> npt.NDArray[Any]:
-    return decoded(column.values, column.codes) if isinstance(column, Coded) else column
+    def _part(self, start: int, stop: int) -> Column:
+        """It would carry all the values, which pays only if they are few."""
+        codes = self.codes[start:stop]
+        return Coded(self.values, codes) if len(self.values) <= len(codes) // 4 else self.values.take(codes)
 
 
 class _Batch(Mapping[str, npt.NDArray[Any]]):
@@ -72,7 +120,7 @@ class _Batch(Mapping[str, npt.NDArray[Any]]):
     def __reduce__(self) -> tuple[Any, ...]:
         return Columns, (self._columns,)
 
-    def __getitem__(self, name: str) -> npt.NDArray[Any]:
+    def __getitem__(self, name: str) -> Any:
         return plain(self._columns[name])
 
     def __iter__(self) -> Iterator[str]:
@@ -82,12 +130,9 @@ class _Batch(Mapping[str, npt.NDArray[Any]]):
         return len(self._columns)
 
 
-def in_batches(columns: Mapping[str, Column], size: int) -> Iterator[Mapping[str, npt.NDArray[Any]]]:
-    """Equally long columns, as `Columns` of `size` rows."""
-    # Each batch carries all the values of a coded column, which pays only if they are few.
-    sent = {
-        name: plain(column) if isinstance(column, Coded) and len(column.values) > size // 4 else column
-        for name, column in columns.items()
-    }
-    for start in range(0, max(map(len, sent.values()), default=0), size):
-        yield _Batch({name: column[start : start + size] for name, column in sent.items()})
+def emitted(columns: Mapping[str, Any], size: int | None) -> Iterable[Any]:
+    """The outputs for equally long columns: `Columns` of `size` rows, or without one a dict for each row."""
+    if size is None:
+        return [Many(Rows(list(columns), list(columns.values())))]
+    starts = range(0, max(map(len, columns.values()), default=0), size)
+    return (_Batch({name: column[at : at + size] for name, column in columns.items()}) for at in starts)

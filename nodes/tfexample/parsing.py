@@ -12,7 +12,7 @@ from headrace.engine import Code, Context, Many, Node, NodeOptions, Reject, Stat
 from .cells import BadRecord, Cells, Names
 from .fixed import FixedGroup
 from .records import Records
-from .rows import PackedRow
+from .rows import Block, FeatureRows
 from .specs import FixedLen, FixedLenSequence, Form, Sparse, Varying
 from .wire import Array
 
@@ -48,7 +48,6 @@ class _Plan:
                 )
         self.described = {name: repr(form) for name, form in spec.items()}
         self._lists = part == "lists"
-        self._blank = dict.fromkeys(spec)
         self._varying = {name: form for name, form in spec.items() if isinstance(form, Varying)}
         alike: dict[object, dict[str, FixedLen]] = collections.defaultdict(dict)
         for name, form in spec.items():
@@ -57,10 +56,13 @@ class _Plan:
         keys = [form.keys(name) for name, form in self._varying.items()]
         self._names = Names(itertools.chain(*alike.values(), *keys))
         self._groups = [FixedGroup(forms, self._names, part == "example") for forms in alike.values()]
+        blocks = [*alike.values(), *([name] for name in self._varying)]
+        self._places = dict.fromkeys(spec, 0) | {name: n for n, names in enumerate(blocks) for name in names}
 
     def batch(self, data: Array, offsets: Array) -> tuple[Features, Features]:
         """The features, and the lengths of those that were padded."""
-        cells, features, lengths = Cells(data, offsets, self._names, self._lists), self._blank.copy(), {}
+        cells, lengths = Cells(data, offsets, self._names, self._lists), {}
+        features: Features = dict.fromkeys(self._places)
         for group in self._groups:
             features.update(zip(group.names, group.read(cells), strict=True))
         for name, form in self._varying.items():
@@ -70,17 +72,11 @@ class _Plan:
                 lengths[name] = read.row_lengths()
         return features, lengths
 
-    def rows(self, data: Array, offsets: Array) -> list[Features]:
+    def rows(self, data: Array, offsets: Array) -> FeatureRows:
         cells = Cells(data, offsets, self._names, self._lists)
-        rows = [self._blank.copy() for _ in range(cells.num_records)]
-        for group in self._groups:
-            block = group.read(cells).swapaxes(0, 1)
-            for number, row in enumerate(rows):
-                row.update(zip(group.names, block[number].flat if block.ndim == 2 else block[number]))  # noqa: B905
-        for name, form in self._varying.items():
-            for row, value in zip(rows, form.as_rows(form.read(name, cells)), strict=True):
-                row[name] = value
-        return rows
+        blocks: list[Block] = [group.read(cells).swapaxes(0, 1) for group in self._groups]
+        blocks += [list(form.as_rows(form.read(name, cells))) for name, form in self._varying.items()]
+        return FeatureRows(self._places, blocks, cells.num_records)
 
 
 class _Parse(Node[Serialized, Out]):
@@ -94,29 +90,32 @@ class _Parse(Node[Serialized, Out]):
     def open(self, ctx: Context) -> None:
         self([])  # loads the kernels, which must not count against a record's timeout or be blamed on it
 
-    def _for_edge(self, row: Out) -> Out:
-        return row
-
     def _batch(self, data: Array, offsets: Array) -> Out:
         raise NotImplementedError
 
-    def _rows(self, data: Array, offsets: Array) -> list[Out]:
+    def _rows(self, data: Array, offsets: Array) -> Sequence[Out]:
         raise NotImplementedError
 
     def __call__(self, item: Serialized) -> Out:
         """Parse a record, or a batch of them, here and now."""
+        if isinstance(item, _ONE_RECORD):
+            return self._one(item)[0]
+        records = Records.pack(item)
         try:
-            if isinstance(item, _ONE_RECORD):
-                data = np.frombuffer(item, np.uint8)
-                return self._rows(data, np.array((0, len(data))))[0]
-            records = Records.pack(item)
             return self._batch(records.data, records.offsets)
         except BadRecord as bad:
-            raise _invalid(None if isinstance(item, _ONE_RECORD) else bad.args[0], bad) from None
+            raise _invalid(bad.args[0], bad) from None
+
+    def _one(self, record: bytes | bytearray | memoryview) -> Sequence[Out]:
+        data = np.frombuffer(record, np.uint8)
+        try:
+            return self._rows(data, np.array((0, len(data))))
+        except BadRecord as bad:
+            raise _invalid(None, bad) from None
 
     def process(self, item: Serialized) -> Iterator[Any]:
         if isinstance(item, _ONE_RECORD):
-            yield self._for_edge(self(item))
+            yield Many(self._one(item))
             return
         records = Records.pack(item)
         try:
@@ -142,12 +141,12 @@ class _Parse(Node[Serialized, Out]):
         for start in range(0, len(items), _RECORDS_AT_ONCE):
             some: Sequence[Any] = items[start : start + _RECORDS_AT_ONCE]
             if (rows := self._rows_together(some)) is not None:
-                yield Many(list(map(self._for_edge, rows)))
+                yield Many(rows)
             else:
                 for item in some:
                     yield from self.process(item)
 
-    def _rows_together(self, items: Sequence[Any]) -> list[Out] | None:
+    def _rows_together(self, items: Sequence[Any]) -> Sequence[Out] | None:
         if not all(type(item) is bytes for item in items):
             return None
         records = Records.pack(items)
@@ -175,11 +174,8 @@ class ParseExample(_Parse[Features]):
     def _batch(self, data: Array, offsets: Array) -> Features:
         return self._plan.batch(data, offsets)[0]
 
-    def _rows(self, data: Array, offsets: Array) -> list[Features]:
+    def _rows(self, data: Array, offsets: Array) -> FeatureRows:
         return self._plan.rows(data, offsets)
-
-    def _for_edge(self, row: Features) -> Features:
-        return PackedRow(row)
 
 
 class ParseSequenceExample(_Parse[SequenceFeatures]):

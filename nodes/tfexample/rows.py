@@ -1,38 +1,43 @@
-"""A dict of numpy scalars that crosses an edge quickly.
+"""Parsed records that cross an edge as a few arrays, and become dicts at the receiver.
 
-Pickle takes microseconds for each numpy scalar, many times what it takes to parse one. A `PackedRow` sends its
-scalars as two runs of bytes instead, and arrives as a plain dict.
+Pickle takes microseconds for each numpy scalar, many times what it takes to parse one.
 """
 
-import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
+from ..columns import to_rows
+from .wire import Array
 
-Layout = tuple[tuple[str, ...], ...]
-"""All the names; then those of the int64 scalars, of the float32 scalars, and of the other values."""
-
-
-class PackedRow(dict[str, Any]):
-    __slots__ = ()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        layout = _layout(tuple(self), tuple(map(type, self.values())))
-        ints, floats, others = (map(self.__getitem__, names) for names in layout[1:])
-        return unpack_row, (layout, b"".join(ints), b"".join(floats), list(others))
+Block = Array | list[Any]
+"""Features of one shape and type, by record and then by feature; or a list of one feature's value in each record."""
 
 
-@functools.lru_cache(64)
-def _layout(names: tuple[str, ...], kinds: tuple[type, ...]) -> Layout:
-    groups: dict[type, list[str]] = {np.int64: [], np.float32: [], object: []}
-    for name, kind in zip(names, kinds, strict=True):
-        groups.get(kind, groups[object]).append(name)
-    return names, *map(tuple, groups.values())
+@dataclass(eq=False)
+class FeatureRows(Sequence[dict[str, Any]]):
+    places: dict[str, int]
+    """The block that holds each feature. A block's features stand in it in this order."""
+    blocks: list[Block]
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, slice):
+            return list(self)[index]
+        return FeatureRows(self.places, [block[index] for block in self.blocks], len(range(self.size)[index]))
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        if not self.places:
+            return ({} for _ in range(self.size))
+        streams = list(map(_values, self.blocks))  # the features of a block take from its stream in turn
+        return iter(to_rows(list(self.places), [streams[place] for place in self.places.values()]))
 
 
-def unpack_row(layout: Layout, ints: bytes, floats: bytes, others: list[Any]) -> dict[str, Any]:
-    row: dict[str, Any] = dict.fromkeys(layout[0])
-    row.update(zip(layout[1], np.frombuffer(ints, np.int64).flat, strict=True))
-    row.update(zip(layout[2], np.frombuffer(floats, np.float32).flat, strict=True))
-    row.update(zip(layout[3], others, strict=True))
-    return row
+def _values(block: Block) -> Iterator[Any]:
+    if isinstance(block, list):
+        return iter(block)
+    records, features, *shape = block.shape
+    return iter(block.reshape(records * features, *shape)) if shape else block.flat

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from support import SHARED, collect
 
 from headrace.engine import Carrier, Code, StatusError
-from headrace.nodes import Columns, ReadJsonl, ReadLines, ReadNpy, ReadParquet, ReadTFRecord, Scan
+from headrace.nodes import Columns, Map, ReadJsonl, ReadLines, ReadNpy, ReadParquet, ReadTFRecord, Scan
 
 EMPTY = bytes.fromhex("0000000000000000 29039807 d8ea82a2")
 ABC = bytes.fromhex("0300000000000000 b099490e 616263 6e57f121")
@@ -386,3 +386,24 @@ def test_parquet_never_drops_the_nanoseconds_of_a_time(save, kind, nest):
 @pytest.mark.parametrize("text", ["[1\n2]\n3,4,5\n", '"a\nb"\n1,2,3\n', '{"a": [{}\n{}]}\n{},0,{}\n'])
 def test_json_values_that_span_or_share_lines_are_bad_rows(save, text):
     assert read(ReadJsonl(save(f"0\n{text}9\n"), on_error="skip")) == [0, 9]
+
+
+@given(st.lists(st.none() | st.text("a\0\né😀", max_size=3), max_size=30), st.integers(1, 9))
+def test_parquet_texts_arrive_as_they_are(save, texts, size):
+    path = save(parquet(pa.table({"s": pa.array(texts, pa.string())}), row_group_size=7))
+    assert [row["s"] for row in read(ReadParquet(path))] == texts
+    batches = [batch["s"] for batch in read(ReadParquet(path, batch_size=size))]
+    assert [text for batch in batches for text in batch] == texts
+    assert all(batch.dtype == object for batch in batches)
+
+
+@pytest.mark.parametrize("options", [{}, {"buffer": 3}, {"key": lambda row: str(row)[-3], "workers": 2}])
+def test_rows_arrive_plain_however_the_next_node_takes_them(save, options):
+    rows = [{"few": "ab"[n % 2], "many": f"é{n}", "n": n} for n in range(300)]
+    lines = list(map(json.dumps, rows))
+    for reader, expected in (
+        (ReadParquet(save(parquet(pa.Table.from_pylist(rows)))), rows),
+        (ReadJsonl(path := save("\n".join(lines), "lines")), rows),
+        (ReadLines(path), lines),
+    ):
+        assert repr(read(reader | Map(lambda row: row, **options))) == repr(expected)

@@ -122,3 +122,20 @@ def test_from_rows_to_files_and_back(tmp_path):
     batches = collect(ReadTFRecord(tmp_path, batch_size=1024) | ParseExample(SPEC, workers=2))
     assert [len(batch["id"]) for batch in batches] == [1024, 1024, 952]
     assert [plain(row) for row in collect(Source(batches) | Unbatch(), inline=True)] == rows
+
+
+def test_single_records_keep_the_order_of_a_specification_that_mixes_forms():
+    spec = {
+        "a": FixedLen((), "int64"),
+        "r": Ragged("int64"),
+        "x": FixedLen((), "float32"),
+        "v": FixedLen(2, "int64"),
+        "b": FixedLen((), "int64"),
+        "w": FixedLen(2, "int64"),
+    }
+    rows = [{"a": n, "r": [n] * (n % 3), "x": n / 2, "v": [n, 1], "b": -n, "w": [2, n]} for n in range(600)]
+    records = list(map(encode_example, rows))
+    parsed = collect(Source(records) | ParseExample(spec), inline=True)
+    assert repr([{name: value.tolist() for name, value in row.items()} for row in parsed]) == repr(rows)
+    assert parsed[-1]["v"].flags.writeable
+    assert collect(Source(records) | ParseExample({}), inline=True) == [{}] * 600
