@@ -30,6 +30,10 @@ class Photos:
         return torch.from_numpy(pixels).permute(2, 0, 1).contiguous().float().div_(255).sub_(0.45), index
 
 
+class Rows(TensorDataset):
+    """A class of the user's own, from which `Loader` too must fetch row by row."""
+
+
 def write_photos(folder: str) -> list[Path]:
     """Smooth shapes with grain, which compress about as well as photographs."""
     rng = np.random.default_rng(0)
@@ -76,9 +80,11 @@ def main(repeats: int) -> None:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         compare("JPEG files, batches of 32", Photos(write_photos(folder), 1024), 32, 2, repeats)
-    rows = TensorDataset(torch.rand(30_000, 20), torch.arange(30_000))
-    compare("rows of 20 floats, batches of 64", rows, 64, 2, repeats)
-    compare("the same rows with num_workers=0", rows, 64, 0, repeats)
+    tensors = torch.rand(30_000, 20), torch.arange(30_000)
+    for kind in TensorDataset, Rows:
+        for workers in 2, 0:
+            row = f"rows of 20 floats in a {kind.__name__}, batches of 64, num_workers={workers}"
+            compare(row, kind(*tensors), 64, workers, repeats)
 
 
 if __name__ == "__main__":

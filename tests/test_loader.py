@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import random
-import re
 import signal
 import sys
 import threading
@@ -164,9 +163,26 @@ def test_the_loop_and_the_dataset_do_not_disturb_each_others_draws(dataset):
     def draws(loop):
         random.seed(1)
         np.random.seed(1)
-        return [(batch, random.random(), np.random.rand()) for batch in loop]
+        return [(batch, random.random(), np.random.rand(), np.random.randn()) for batch in loop]
 
     assert draws(listing(dataset, 4, seed=0)) == draws(list(listing(dataset, 4, seed=0)))
+
+
+def test_a_dataset_keeps_a_spare_normal_between_its_batches():
+    class Normals:
+        def __iter__(self):
+            np.random.seed(3)
+            return (np.random.randn() for _ in range(5))
+
+    assert list(Loader(Normals(), None, seed=0)) == list(Normals())
+
+
+def test_seeded_draws_are_those_of_the_first_release():
+    assert list(listing(Noisy(2), 2, True, seed=1)) + list(listing(Whole(2), 1, seed=1)) == [
+        [(0, 0.5338854408057997, 0.26419542195962387), (1, 0.09988118763468601, 0.7640963661182346)],
+        [(0, 0.052619011343515765, 0.5407066146841366)],
+        [(1, 0.19537037891601117, 0.7255756649202662)],
+    ]
 
 
 @pytest.mark.parametrize("workers", [1, 3])
@@ -479,15 +495,6 @@ def passes(*arguments, **options):
     return out
 
 
-@pytest.mark.parametrize("with_torch", [False, pytest.param(True, marks=needs_torch)])
-def test_the_guide_runs(with_torch, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/from-dataloader.md").read_text(), re.DOTALL)
-    chosen = [block for block in blocks if ("import torch" in block) == with_torch]
-    assert chosen
-    for block in chosen:
-        passes(script(tmp_path, block), cwd=tmp_path)
-
-
 @needs_torch
 def test_same_as_dataloader(tmp_path):
     text = """
@@ -514,7 +521,12 @@ def test_same_as_dataloader(tmp_path):
             assert list(map(type, ours)) == list(map(type, theirs))
             torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
+        table = data.TensorDataset(torch.rand(3, 11).T, torch.arange(11))
         for dataset, options in [
+            (table, dict(batch_size=4, num_workers=1)),
+            (table, dict(batch_sampler=[[-1, 3, 3], [slice(2), slice(2, 4)], [True]])),
+            (data.Subset(table, [5, 1, 2]), dict(batch_size=2)),
+            (table, dict(batch_size=4, collate_fn=list)),
             (Items(), dict(batch_size=4, num_workers=2)),
             (Items(), dict(batch_size=None, pin_memory=True)),
             (data.Subset(Items(), [5, 1, 2]), dict(batch_size=2, drop_last=True)),

@@ -2,24 +2,18 @@
 
 import collections
 import contextlib
-import ctypes
 import itertools
 import logging
-import mmap
-import pickle
-import sys
-import types
-import zlib
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
-import cloudpickle
-import numpy as np
-
 from headrace.engine import Carrier, Flow, GraphError
 
-from .loader_order import Dice
-from .loader_workers import Fetch, Recipe, Request, Requests, Stream
+from .checksum import checksum
+from .dice import Dice
+from .recipe import Recipe, Request
+from .workers import Fetch, Requests, Stream
 
 log = logging.getLogger("headrace")
 
@@ -87,55 +81,56 @@ class Crew:
         return len(self._carriers), _in_turn(collections.deque([first, *others]))
 
 
-def checksum(recipe: Recipe, only_shared: bool) -> object:
-    """Changes when workers that were sent the recipe earlier are out of date.
+class Crews:
+    """All of a loader's crews. Passes that overlap each have their own, and one may be kept for the next."""
 
-    `only_shared` looks at nothing but tensors in shared memory, whose changes a forked worker would see.
-    """
-    summer = _Summer(only_shared)
-    try:
-        summer.dump(recipe)
-    except Exception:  # sending it to new workers will say why
-        return None
-    return summer.total[0], summer.mappings
+    def __init__(self) -> None:
+        self._all: weakref.WeakSet[Crew] = weakref.WeakSet()
+        self._idle: list[Crew] = []
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Crews, ()
 
-class _Summer(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, only_shared: bool) -> None:
-        self.total = total = [0]
-        self.mappings: list[object] = []
-        self._only_shared = only_shared
-        self._tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+    def pids(self) -> list[int]:
+        return [pid for crew in list(self._all) for pid in crew.pids()]
 
-        def add(data: Any) -> None:
-            total[0] = zlib.crc32(pickle.PickleBuffer(data).raw(), total[0])
+    def close(self) -> None:
+        self._idle.clear()
+        while self._all:
+            self._all.pop().close()
 
-        self._add = add
-        super().__init__(types.SimpleNamespace(write=(lambda data: None) if only_shared else add), protocol=5)
-
-    def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is self._tensor:
-            with contextlib.suppress(TypeError, RuntimeError):  # numpy cannot show every tensor
-                array = obj.numpy()
-                if self._only_shared and obj.is_shared():
-                    self._add(array.tobytes())
-                return tuple, ((array,),)
-        if isinstance(obj, np.ndarray) and not obj.dtype.hasobject:
-            if self._only_shared:
-                return tuple, ()
-            if (mapping := _mapping_of(obj)) is not None:  # maybe huge, so it counts by identity
-                self.mappings.append(mapping)
-                return str, (str(obj.__array_interface__),)
-        return super().reducer_override(obj)
-
-
-def _mapping_of(array: np.ndarray[Any, Any]) -> object:
-    """For a view of a file, or of what `share` made, which the workers map too. Otherwise None."""
-    owner: Any = array
-    while isinstance(owner, np.ndarray | memoryview):
-        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    is_shared = not array.flags.writeable or getattr(array, "mode", None) in ("r+", "w+")
-    return owner if isinstance(owner, mmap.mmap | ctypes.Array) and is_shared else None
+    @contextlib.contextmanager
+    def lend(
+        self,
+        recipe: Recipe,
+        iterable: bool,
+        workers: int,
+        epoch: int,
+        timeout: float | None,
+        persistent: bool | None,
+    ) -> Iterator[Crew]:
+        """Workers for one pass: those of the last one if they will do."""
+        keep = workers > 0 and (not iterable if persistent is None else persistent)
+        current = checksum(recipe, only_shared=bool(persistent)) if keep else None
+        crew = self._idle.pop() if self._idle else None
+        if crew is not None and (current is None or crew.checksum != current):
+            crew.close()
+            crew = None
+        if crew is None:
+            crew = Crew(recipe, iterable, workers, 0 if iterable and persistent else epoch, timeout)
+            crew.checksum = current
+            self._all.add(crew)
+        try:
+            yield crew
+        except BaseException as error:
+            keep = keep and isinstance(error, GeneratorExit)
+            raise
+        finally:
+            if keep and not self._idle and crew in self._all:
+                self._idle.append(crew)
+            else:
+                self._all.discard(crew)
+                crew.close()
 
 
 def _in_turn(streams: collections.deque[Iterator[Any]]) -> Iterator[Any]:

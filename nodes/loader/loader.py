@@ -5,13 +5,9 @@ run in the caller, where users change them. Workers get the indices a stretch at
 pass of a carrier, so that a sampler may be endless.
 """
 
-import contextlib
 import dataclasses
 import itertools
-import re
 import sys
-import weakref
-import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from typing import Any, Self
 
@@ -19,28 +15,15 @@ import numpy as np
 
 from headrace.engine import GraphError, HeadraceError, ReplayError, check_count
 
-from .collate import collate
-from .loader_crew import Crew, checksum
-from .loader_order import Dice, Indices, count_groups, draw_seed, groups, mix, share_of
-from .loader_workers import Recipe, get_worker_info
+from ..collate import collate
+from .crew import Crew, Crews
+from .dice import Dice, draw_seed, mix
+from .order import Indices, Samplers, count_groups, groups, share_of
+from .recipe import Recipe
+from .state import VERSION, Place, check_state, fingerprint
 
-__all__ = ["Loader", "get_worker_info"]
-
-_STATE_VERSION = 1
 _STRETCH_BATCHES = 256
 """For each worker. Between two stretches the loop waits for as long as one batch takes to make."""
-
-
-@dataclasses.dataclass
-class _Place:
-    """Where a pass stands."""
-
-    epoch: int = 0
-    position: int = 0
-    sampler_state: str | None = None
-    """Of the sampler's own generator, when the pass began."""
-    witness: Any = None
-    """What a resumed pass must find again: the last indices, or the number of shares of an iterable dataset."""
 
 
 class Loader:
@@ -108,7 +91,7 @@ class Loader:
             "all ranks must shuffle alike, so give seed, not generator": world_size > 1
             and generator is not None,
             "the sampler already shards by rank, so leave out rank and world_size": (
-                world_size > 1 and self._of_sampler("num_replicas", 1) > 1
+                world_size > 1 and self._samplers.attribute("num_replicas", 1) > 1
             ),
         }
         for reason in itertools.compress(refusals, refusals.values()):
@@ -125,9 +108,8 @@ class Loader:
             )
         self.collate_fn = collate_fn or (collate if self._batched else _unchanged)
         self._seed = 0 if seed is None and world_size > 1 else self._given_seed
-        self._next = self._latest = _Place()
-        self._idle: list[Crew] = []
-        self._crews: weakref.WeakSet[Crew] = weakref.WeakSet()
+        self._next = self._latest = Place()
+        self._crews = Crews()
 
     def __len__(self) -> int:
         source = next(each for each in (self.batch_sampler, self.sampler, self.dataset) if each is not None)
@@ -138,11 +120,9 @@ class Loader:
         place = dataclasses.replace(self._next)
         if not place.position:  # a resumed pass has had its draw
             self._draw_seed()
-        if (generator := self._sampler_generator) is not None and place.sampler_state is not None:
-            torch = sys.modules["torch"]
-            generator.set_state(torch.frombuffer(bytearray.fromhex(place.sampler_state), dtype=torch.uint8))
-        place.sampler_state = self._sampler_state()
-        self._next, self._latest = _Place(place.epoch + 1), place
+        self._samplers.restore(place.sampler_state)
+        place.sampler_state = self._samplers.state()
+        self._next, self._latest = Place(place.epoch + 1), place
         return _Pass(self, self._batches(place))
 
     def __enter__(self) -> Self:
@@ -150,12 +130,6 @@ class Loader:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_idle", "_crews")}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _idle=[], _crews=weakref.WeakSet())
 
     @property
     def epoch(self) -> int:
@@ -168,8 +142,8 @@ class Loader:
         Loaded state stays in force if it is of that epoch.
         """
         if check_count("set_epoch", "the epoch", epoch, least=0) != self._next.epoch:
-            self._next = self._latest = _Place(int(epoch))
-        for part in (*self._samplers, self.dataset):
+            self._next = self._latest = Place(int(epoch))
+        for part in (*self._samplers.both, self.dataset):
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
 
@@ -179,58 +153,44 @@ class Loader:
             self._draw_seed()
         place = self._latest
         return {
-            "version": _STATE_VERSION,
+            "version": VERSION,
             "seed": self._seed,
             "epoch": place.epoch,
             "position": place.position,
-            "sampler_state": place.sampler_state or self._sampler_state(),
-            "witness": _fingerprint(place.witness),
+            "sampler_state": place.sampler_state or self._samplers.state(),
+            "witness": fingerprint(place.witness),
             "rank": self._sampler_rank,
             "settings": self._settings(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next pass go on from `state`."""
-        if (
-            not isinstance(state, Mapping)
-            or state.get("version") != _STATE_VERSION
-            or "position" not in state
-        ):
-            raise GraphError(
-                "Loader: this is not the state_dict() of a Loader, or it is from a later release"
-            )
-        now = self._settings() if state["position"] else {}
-        if self._given_seed is not None:
-            now["seed"] = self._given_seed
-        then = {**state["settings"], "seed": state["seed"]}
-        if changes := [f"{key} was {then[key]} and is {now[key]}" for key in now if then[key] != now[key]]:
-            raise GraphError(f"Loader cannot resume from this state: {'; '.join(changes)}")
+        check_state(state, self._settings(), self._given_seed)
         if state["seed"] != self._seed:
             self.close()
         witness = state["witness"] if self._iterable or state["rank"] == self._sampler_rank else None
         self._seed = state["seed"]
-        self._next = self._latest = _Place(state["epoch"], state["position"], state["sampler_state"], witness)
+        self._next = self._latest = Place(state["epoch"], state["position"], state["sampler_state"], witness)
 
     def pids(self) -> list[int]:
         """The live workers."""
-        return [pid for crew in list(self._crews) for pid in crew.pids()]
+        return self._crews.pids()
 
     def close(self) -> None:
         """End the workers now, not when the loader is dropped. Another pass starts new ones."""
-        self._idle.clear()
-        while self._crews:
-            self._crews.pop().close()
+        self._crews.close()
 
-    def _batches(self, place: _Place) -> Generator[Any, None, None]:
+    def _batches(self, place: Place) -> Generator[Any, None, None]:
         pin = _pinner() if self.pin_memory and self._with_torch else _unchanged
-        with self._crew(place.epoch) as crew:
+        terms = self.num_workers, place.epoch, self.timeout or None, self.persistent_workers
+        with self._crews.lend(self._recipe(), self._iterable, *terms) as crew:
             for witness, batch in (self._streamed if self._iterable else self._fetched)(crew, place):
                 batch = pin(batch)
                 place.position, place.witness, self._latest = place.position + 1, witness, place
                 yield batch
         self._latest = self._next
 
-    def _fetched(self, crew: Crew, place: _Place) -> Iterator[tuple[Any, Any]]:
+    def _fetched(self, crew: Crew, place: Place) -> Iterator[tuple[Any, Any]]:
         assert self._seed is not None
         # Without workers, a sampler that learns from the loop is not read ahead.
         size = _STRETCH_BATCHES * (self.num_workers or isinstance(self.sampler, Indices)) or 1
@@ -241,7 +201,7 @@ class Loader:
             ]
             yield from zip(([each] for each in stretch), crew.fetch(requests), strict=True)
 
-    def _unread_indices(self, place: _Place) -> Iterator[Any]:
+    def _unread_indices(self, place: Place) -> Iterator[Any]:
         order: Any = self.sampler
         if self.batch_sampler is not None:  # which may fill the same list again
             order = (list(each) if isinstance(each, list | Iterator) else each for each in self.batch_sampler)
@@ -250,14 +210,14 @@ class Loader:
             indices = groups(indices, self.batch_size, self.drop_last)
         if place.position:
             last = list(itertools.islice(indices, place.position - 1, place.position))
-            if not last or place.witness not in (None, _fingerprint(last)):
+            if not last or place.witness not in (None, fingerprint(last)):
                 raise ReplayError(
                     f"Loader cannot resume at batch {place.position}: the sampler gives other indices than it did. "
                     "Put it back as it was when the epoch began, say by its set_epoch()"
                 )
         yield from indices
 
-    def _streamed(self, crew: Crew, place: _Place) -> Iterator[tuple[Any, Any]]:
+    def _streamed(self, crew: Crew, place: Place) -> Iterator[tuple[Any, Any]]:
         shares, batches = crew.stream(place.epoch)
         if place.witness not in (None, shares):
             raise ReplayError(
@@ -268,11 +228,9 @@ class Loader:
             raise ReplayError(f"Loader cannot resume: the dataset now ends before batch {place.position}")
         return zip(itertools.repeat(shares), batches)
 
-    @contextlib.contextmanager
-    def _crew(self, epoch: int) -> Iterator[Crew]:
-        """Workers for one pass: those of the last one if they will do. Passes that overlap each have their own."""
+    def _recipe(self) -> Recipe:
         assert self._seed is not None
-        recipe = Recipe(
+        return Recipe(
             self.dataset,
             self.collate_fn,
             self.worker_init_fn,
@@ -284,30 +242,6 @@ class Loader:
             self._seed,
             self._with_torch,
         )
-        keep = self.num_workers > 0 and (
-            not self._iterable if self.persistent_workers is None else self.persistent_workers
-        )
-        current = checksum(recipe, only_shared=bool(self.persistent_workers)) if keep else None
-        crew = self._idle.pop() if self._idle else None
-        if crew is not None and (current is None or crew.checksum != current):
-            crew.close()
-            crew = None
-        if crew is None:
-            first_epoch = 0 if self._iterable and self.persistent_workers else epoch
-            crew = Crew(recipe, self._iterable, self.num_workers, first_epoch, self.timeout or None)
-            crew.checksum = current
-            self._crews.add(crew)
-        try:
-            yield crew
-        except BaseException as error:
-            keep = keep and isinstance(error, GeneratorExit)
-            raise
-        finally:
-            if keep and not self._idle and crew in self._crews:
-                self._idle.append(crew)
-            else:
-                self._crews.discard(crew)
-                crew.close()
 
     def _draw_seed(self) -> None:
         """Only the first draw counts. The others leave torch's generator, and so dropout, as a DataLoader would."""
@@ -323,29 +257,12 @@ class Loader:
         return {"len(dataset)": len(self.dataset) if sized else None} | {n: getattr(self, n) for n in names}
 
     @property
-    def _samplers(self) -> list[Any]:
-        """The sampler, and the one that it wraps."""
-        outer = self.batch_sampler if self.sampler is None else self.sampler
-        return [outer, getattr(outer, "sampler", None)]
-
-    def _of_sampler(self, name: str, default: Any) -> Any:
-        found = (getattr(each, name, None) for each in self._samplers)
-        return next((value for value in found if value is not None), default)
+    def _samplers(self) -> Samplers:
+        return Samplers(self.batch_sampler if self.sampler is None else self.sampler)
 
     @property
     def _sampler_rank(self) -> int:
-        return int(self._of_sampler("rank", self.rank))
-
-    @property
-    def _sampler_generator(self) -> Any:
-        generator = self._of_sampler("generator", None)
-        return (
-            generator if self._with_torch and isinstance(generator, sys.modules["torch"].Generator) else None
-        )
-
-    def _sampler_state(self) -> str | None:
-        generator = self._sampler_generator
-        return None if generator is None else bytes(generator.get_state().numpy()).hex()
+        return int(self._samplers.attribute("rank", self.rank))
 
 
 class _Pass(Iterator[Any]):
@@ -376,10 +293,3 @@ def _unchanged(value: Any) -> Any:
 def _pinner() -> Callable[[Any], Any]:
     torch = sys.modules["torch"]
     return torch.utils.data._utils.pin_memory.pin_memory if torch.cuda.is_available() else _unchanged
-
-
-def _fingerprint(witness: Any) -> int | None:
-    """Indices become a checksum of their text, without the addresses that objects may show."""
-    if not isinstance(witness, list):
-        return witness  # type: ignore[no-any-return]
-    return zlib.crc32(re.sub(" at 0x[0-9a-f]+", "", ascii(witness)).encode())

@@ -1,16 +1,21 @@
-"""What makes a `Loader` repeat itself: seeds, private states of the global generators, and equal shares."""
+"""What makes a `Loader` repeat itself: seeds, and private states of the global generators."""
 
 import contextlib
+import ctypes
+import functools
 import hashlib
 import itertools
 import random
 import sys
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 T = TypeVar("T")
+
+_TWISTER_BYTES = 624 * 4 + 4
+"""A Mersenne Twister's words, and its place among them."""
 
 
 def mix(*path: int | str) -> int:
@@ -40,49 +45,61 @@ class Dice:
 
     @contextlib.contextmanager
     def kept(self) -> Iterator[None]:
-        """Put the generators back afterwards."""
-        states = self._save()
+        """Put the generators back afterwards. The block must begin by seeding them."""
+        put_back = self._take()
         try:
             yield
         finally:
-            self._load(states)
+            put_back()
 
     def apart(self, items: Iterator[T], seed: int) -> Iterator[T]:
         """Advance `items` on states of its own, so that it and other code do not change each other's draws."""
-        with self.kept():
-            self.seed(seed)
-            states = self._save()
+        resume: Callable[[], None] = functools.partial(self.seed, seed)
         while True:
             with self.kept():
-                self._load(states)
+                resume()
                 taken = list(itertools.islice(items, 1))
-                states = self._save()
+                resume = self._take()
             if not taken:
                 return
             yield taken.pop()
 
-    def _save(self) -> tuple[Any, Any, Any]:
-        return random.getstate(), np.random.get_state(legacy=False), self._torch and self._torch.get_state()
+    def _take(self) -> Callable[[], None]:
+        """A call that puts the present states back. Until then they are undefined."""
+        pythons, put_numpy_back, torchs = (
+            random.getstate(),
+            _take_numpy(),
+            self._torch and self._torch.get_state(),
+        )
 
-    def _load(self, states: tuple[Any, Any, Any]) -> None:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        if self._torch is not None:
-            self._torch.set_state(states[2])
+        def put_back() -> None:
+            random.setstate(pythons)
+            put_numpy_back()
+            if self._torch is not None:
+                self._torch.set_state(torchs)
+
+        return put_back
 
 
-class Indices:
-    """The default sampler. It shuffles with numpy's global generator, whose stream no release changes."""
+def _take_numpy() -> Callable[[], None]:
+    """A twister's `get_state` and `set_state` take longer than a small batch, so this copies its memory."""
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined, unused-ignore]
+    if type(bits) is not np.random.MT19937:
+        return functools.partial(np.random.set_state, np.random.get_state(legacy=False))
+    address = bits.ctypes.state_address
+    words = ctypes.string_at(address, _TWISTER_BYTES)
+    # Normals are made in pairs. A spare one is state too, and drawing it leaves the words as they are.
+    normal = np.random.standard_normal()
+    was_spare = words == ctypes.string_at(address, _TWISTER_BYTES)
 
-    def __init__(self, dataset: Sized, shuffle: bool) -> None:
-        self._dataset = dataset
-        self._shuffle = shuffle
+    def put_back() -> None:
+        ctypes.memmove(address, words, _TWISTER_BYTES)
+        # This forgets any spare normal.
+        np.random.set_bit_generator(bits)  # type: ignore[attr-defined, unused-ignore]
+        if was_spare:
+            np.random.set_state({**np.random.get_state(legacy=False), "has_gauss": 1, "gauss": normal})
 
-    def __len__(self) -> int:
-        return len(self._dataset)
-
-    def __iter__(self) -> Iterator[int]:
-        return map(int, np.random.permutation(len(self))) if self._shuffle else iter(range(len(self)))
+    return put_back
 
 
 def draw_seed(generator: Any) -> int:
@@ -92,26 +109,3 @@ def draw_seed(generator: Any) -> int:
     torch = sys.modules["torch"]
     device = "cpu" if generator is None else generator.device
     return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
-
-
-def groups(items: Iterable[T], size: int, drop_last: bool = False) -> Iterator[list[T]]:
-    unread = iter(items)
-    while len(group := list(itertools.islice(unread, size))) == size:
-        yield group
-    if group and not drop_last:
-        yield group
-
-
-def count_groups(length: int, size: int, drop_last: bool) -> int:
-    return length // size if drop_last else -(length // -size)
-
-
-def share_of(items: Iterable[T], rank: int, world_size: int, drop_last: bool) -> Iterator[T]:
-    """Every `world_size`-th item. A last, short round is dropped, or filled up with the first items."""
-    if world_size == 1:
-        yield from items
-        return
-    first: list[T] = []
-    for group in groups(items, world_size, drop_last):
-        first = first or group
-        yield group[rank] if rank < len(group) else first[(rank - len(group)) % len(first)]
