@@ -1,19 +1,18 @@
 """`headrace attrs`: change and query an attribute store."""
 
-import itertools
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import click
+import orjson
 
 from headrace import storage
 from headrace.storage import Code, StatusError
 from headrace.storage.attribute import (
     CENTRAL,
     REPORTED,
-    TYPE_NAMES,
     Value,
     check_key,
     check_prefix,
@@ -21,6 +20,8 @@ from headrace.storage.attribute import (
     prefix_of,
 )
 from headrace.storage.notation import parse_mapping, spell_row, typed
+
+_JSON_STYLE = orjson.OPT_INDENT_2 | orjson.OPT_SORT_KEYS
 
 
 @click.group()
@@ -78,25 +79,21 @@ def list_(
     directory: Path, hosts: tuple[str, ...], by: str, keys: tuple[str, ...], types: bool, as_json: bool
 ) -> None:
     """Show the attributes of HOSTS, or of all hosts."""
+    wanted = set(map(check_key, keys))
     with storage.AttributeStore(directory, create=False) as store:
-        wanted = set(map(check_key, keys))
-        rows = {
-            host: {key: value for key, value in sorted(row.items()) if not wanted or key in wanted}
-            for host, row in sorted(store.hosts_to_values(hosts).items())
-        }
-    if types:
-        found = dict(
-            sorted({key: TYPE_NAMES[type(row[key])] for row in rows.values() for key in row}.items())
-        )
-        _show(found, (f"{key}({name})" for key, name in found.items()), as_json)
-    elif by == "host":
-        _show(rows, itertools.starmap(spell_row, rows.items()), as_json)
-    else:
-        columns: dict[str, dict[str, Value]] = {key: {} for key in sorted(set().union(*rows.values()))}
+        if types:
+            found = {key: name for key, name in _types(store, hosts) if not wanted or key in wanted}
+            _show(found, (f"{key}({name})" for key, name in found.items()), as_json)
+            return
+        table = store.hosts_to_values(hosts)
+    if wanted:
+        table = {host: {key: row[key] for key in wanted & row.keys()} for host, row in table.items()}
+    if by == "attribute":
+        rows, table = table, {}
         for host, row in rows.items():
             for key, value in row.items():
-                columns[key][host] = value
-        _show(columns, itertools.starmap(spell_row, columns.items()), as_json)
+                table.setdefault(key, {})[host] = value
+    _show(table, _lines(table), as_json)
 
 
 @_command("hosts")
@@ -139,6 +136,17 @@ def _change(
         _show(store.hosts_to_values(written), (), as_json)
 
 
+def _types(store: "storage.AttributeStore", hosts: tuple[str, ...]) -> list[tuple[str, str]]:
+    types = store.cluster_attributes()
+    keys = set().union(*store.hosts_to_values(hosts).values()) if hosts else types
+    return [(key, types[key]) for key in sorted(keys)]
+
+
+def _lines(table: dict[str, dict[str, Value]]) -> Iterator[str]:
+    lines = {label: spell_row(label, row) for label, row in table.items()}
+    yield from map(lines.__getitem__, sorted(lines))
+
+
 def _show(result: object, lines: Iterable[str], as_json: bool) -> None:
-    if text := json.dumps(result, indent=2) if as_json else "\n".join(lines):
+    if text := orjson.dumps(result, option=_JSON_STYLE) if as_json else "\n".join(lines):
         click.echo(text)

@@ -1,5 +1,6 @@
 """Attributes as people type them: `host:name[(type)][=value],...`, with space between hosts."""
 
+import functools
 import json
 import re
 from collections.abc import Mapping
@@ -76,8 +77,8 @@ def typed(mapping: Mapping[str, Mapping[str, Literal]], known: Mapping[str, str]
 
 
 def spell_row(label: str, row: Mapping[str, Value]) -> str:
-    """The item that `parse_mapping` and `typed` read as this host and these values."""
-    entries = (_word(key) if value == "" else f"{_word(key)}={_spell(value)}" for key, value in row.items())
+    """The item that `parse_mapping` and `typed` read as this host and these values, in order of key."""
+    entries = [_word(key) + _spell(row[key]) for key in sorted(row)]
     return f"{_word(label)}:{','.join(entries)}"
 
 
@@ -115,8 +116,13 @@ def _value(key: str, literal: Literal, key_type: str) -> Value:
 
 
 def _spell(value: Value) -> str:
-    if not isinstance(value, str):
-        return json.dumps(value)
+    if isinstance(value, str):
+        return value and f"={_text(value)}"
+    return f"={value}".lower()
+
+
+@functools.lru_cache(4096)
+def _text(value: str) -> str:
     return _word(value) if _fitting_type([Literal(value, None)]) == "string" else json.dumps(value)
 
 
