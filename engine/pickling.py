@@ -25,7 +25,7 @@ from .memory import sharing
 
 _MOST_CLASSES = 4096
 _SMALL_BYTES = 64 << 10
-DTYPE_NAMES = {id(dtype): dtype.str for dtype in map(np.dtype, "?bBhHiIlLefdFD")}  # these are singletons
+_DTYPE_NAMES = {id(dtype): dtype.str for dtype in map(np.dtype, "?bBhHiIlLefdFD")}  # these are singletons
 _loading = threading.local()
 
 Reduction = Any
@@ -169,7 +169,7 @@ def is_plain_array(value: object) -> bool:
 def describe_array(array: np.ndarray[Any, Any]) -> tuple[tuple[int, ...], Any, Any]:
     """Shape, dtype and order. Common dtypes become strings, which pickle several times faster."""
     dtype = array.dtype
-    return array.shape, DTYPE_NAMES.get(id(dtype), dtype), "F" if array.flags.fnc else "C"
+    return array.shape, _DTYPE_NAMES.get(id(dtype), dtype), "F" if array.flags.fnc else "C"
 
 
 def tensor_from_array(array: np.ndarray[Any, Any], dtype: object) -> object:

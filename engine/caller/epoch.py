@@ -10,14 +10,11 @@ from headrace.storage import HeadraceError
 
 from ..errors import WorkerDied
 from ..failure import Failure
-from ..memory.codec import Decoder
+from ..memory.decoder import ITEMS_AT_ONCE, Decoder
 from ..messages import DONE, WORK, Began, Begin, Ended, Message, Order, Pause, Published
 from ..pickling import Classes
 from ..routing.edge import Error
 from .session import Session
-
-_ITEMS_AT_ONCE = 256
-"""More would fall out of the CPU's cache, and keep the garbage collector busy."""
 
 
 def exception_of(error: Error, classes: Classes) -> BaseException:
@@ -81,7 +78,7 @@ class Epoch:
                         start, end = message.positions
                         if message.kind == WORK:
                             items, has_sealed = decoder.open(message.columns, borrow)
-                            position, most = start, 1 if has_sealed else _ITEMS_AT_ONCE
+                            position, most = start, 1 if has_sealed else ITEMS_AT_ONCE
                             while position < end:
                                 self._in_hand = piece = list(itertools.islice(items, most))
                                 position += len(piece)

@@ -9,7 +9,8 @@ from typing import Any
 
 from headrace.storage import Code, StatusError
 
-from ..memory.codec import Decoder, plain_frame
+from ..memory.codec import plain_frame
+from ..memory.decoder import Decoder
 from ..node import Chain, Node
 from ..pickling import Classes
 from ..plan import Plan, Step

@@ -1,4 +1,4 @@
-"""How items become a frame in shared memory, and items again.
+"""How items become a frame in shared memory.
 
 A frame is one pickle of `Contents`, whose list has an entry for each item. An item is in one of three forms:
 
@@ -19,22 +19,22 @@ import struct
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
 from ..pickling import Classes, Pickler, describe_array, is_plain_array
-from ..routing.runs import FrameRef, Indices, Selection
-from .arena import Arena, Block, Heap
-from .shapes import ATOM, LARGE_BYTES, Shape, compiled
+from ..routing.runs import Indices
+from .arena import Block, Heap
+from .shapes import LARGE_BYTES, Shape
 from .sharing import new_segment
 
 T = TypeVar("T")
 
-_CACHED_FRAMES = 64
-_ARRAY, _BYTES, _PICKLE = range(3)
+ARRAY, BYTES, PICKLE = range(3)
+"""The forms of a sealed item's record."""
 
 _running = threading.local()
 
@@ -88,7 +88,7 @@ def blocks_of(frame: memoryview, items: Indices | range) -> list[Block]:
 def _blocks(record: tuple[Any, ...] | None) -> Sequence[Block]:
     if record is None:  # it stands for a dead letter
         return ()
-    if record[0] == _PICKLE:
+    if record[0] == PICKLE:
         return [*record[2]] if type(record[1]) is bytes else [record[1], *record[2]]
     return () if type(record[1]) is bytes else (record[1:3],)
 
@@ -171,10 +171,10 @@ class Encoder:
             shape, dtype, order = describe_array(item)
             small = item.nbytes < LARGE_BYTES
             where = item.tobytes(order) if small else self._place(item, holdings)
-            return (_ARRAY, where, item.nbytes, shape, dtype, order), item.nbytes
+            return (ARRAY, where, item.nbytes, shape, dtype, order), item.nbytes
         if type(item) is bytes and len(item) >= LARGE_BYTES:
             holdings.append(block := self.heap.store(item))
-            return (_BYTES, block[0], len(item)), len(item)
+            return (BYTES, block[0], len(item)), len(item)
         if not self._pickler.is_current:
             self._pickler = _BlockPickler(self.classes)
         pickler = self._pickler
@@ -186,9 +186,9 @@ class Encoder:
                 holdings.append(block := self.heap.store(data))
                 data = block[0], size
             if not pickler.buffers:
-                return (_PICKLE, data, ()), size
+                return (PICKLE, data, ()), size
             places = [(self._place(array, holdings), array.nbytes) for array in pickler.buffers]
-            return (_PICKLE, data, places), size + sum(length for _, length in places)
+            return (PICKLE, data, places), size + sum(length for _, length in places)
         finally:
             pickler.buffers.clear()
 
@@ -249,88 +249,3 @@ class Encoder:
     def _reclaim(self) -> None:
         while self._returned:
             self.heap.free(self._returned.pop())
-
-
-Items = tuple[Iterator[Any], bool]
-"""The items, and whether any is sealed: such a one may be large, and may fail or crash when its turn comes."""
-_Loaded = tuple[list[list[Any]], frozenset[int], Callable[..., Iterator[Any]]]
-"""A frame's columns, the indices of its sealed items, and what makes items of the columns."""
-
-
-class Decoder:
-    """Reads the items of a task. They are made one at a time, so that each is used while it is in the CPU's cache."""
-
-    def __init__(self, arena: Arena, classes: Classes) -> None:
-        self._arena = arena
-        self._classes = classes
-        self._partly_read: dict[int, tuple[_Loaded, int]] = {}
-
-    def read(self, columns: Sequence[Selection], borrow: bool = False, first: int = 0) -> Iterator[Any]:
-        return self.open(columns, borrow, first)[0]
-
-    def open(self, columns: Sequence[Selection], borrow: bool = False, first: int = 0) -> Items:
-        if len(columns) == 1:
-            return self._read(columns[0], borrow, first)
-        streams, sealed = zip(*[self._read(column, borrow, first) for column in columns], strict=True)
-        return zip(*streams, strict=True), any(sealed)
-
-    def _read(self, selection: Selection, borrow: bool, first: int) -> Items:
-        frames, which, index = selection
-        if isinstance(index, tuple):
-            return self._pick(frames[0], range(index[0] + first, index[1]), borrow)
-        if which is None:
-            return self._pick(frames[0], index[first:].tolist(), borrow)
-        which, index = which[first:], index[first:]
-        parts = [self._pick(frame, index[which == n].tolist(), borrow) for n, frame in enumerate(frames)]
-        streams, sealed = zip(*parts, strict=True)
-        return map(next, map(streams.__getitem__, which.tolist())), any(sealed)
-
-    def _pick(self, frame: FrameRef, index: Sequence[int], borrow: bool) -> Items:
-        if not index:
-            return iter(()), False
-        serial, region, offset, length = frame
-        # One loading serves several tasks, but gives out each item only once: its receiver may change it.
-        loaded, unread_from = self._partly_read.pop(serial, (None, 0))
-        if loaded is None or index[0] < unread_from:
-            loaded = self._load(self._arena.view(region, offset, length))
-        columns, sealed, build = loaded
-        entries = columns[0]
-        if index[-1] + 1 < len(entries):
-            if len(self._partly_read) >= _CACHED_FRAMES:
-                del self._partly_read[next(iter(self._partly_read))]
-            self._partly_read[serial] = loaded, index[-1] + 1
-        if sealed:
-            unseal = self._unseal
-            return (unseal(entries[i], region, borrow) if i in sealed else entries[i] for i in index), True
-        if isinstance(index, range):
-            return build(*[column[index.start : index.stop] for column in columns]), False
-        return build(*[[column[i] for i in index] for column in columns]), False
-
-    def _load(self, frame: memoryview) -> _Loaded:
-        entries, listed, *more = self._classes.loads(frame)
-        shape, columns, bulks = more or (ATOM, (), ())
-        for start, stop, data in bulks:
-            entries[start:stop] = self._classes.loads(data)
-        sealed, build = frozenset(listed), compiled(shape).build
-        if 0 < len(sealed) < len(entries):  # the columns skip the sealed items, so build all rows now
-            places = [i for i in range(len(entries)) if i not in sealed]
-            for place, item in zip(places, build([entries[i] for i in places], *columns), strict=True):
-                entries[place] = item
-        return [entries, *columns], sealed, build
-
-    def _unseal(self, record: tuple[Any, ...], region: int, borrow: bool) -> Any:
-        form = record[0]
-        if form == _PICKLE:
-            buffers = record[2] and [self._buffer(region, offset, size, borrow) for offset, size in record[2]]
-            data = record[1] if type(record[1]) is bytes else self._arena.view(region, *record[1])
-            return self._classes.loads(data, buffers)
-        if form == _BYTES:
-            return bytes(self._arena.view(region, record[1], record[2]))
-        _, where, size, shape, dtype, order = record
-        buffer = where if type(where) is bytes else self._arena.view(region, where, size).toreadonly()
-        array: npt.NDArray[Any] = np.ndarray(shape, dtype, buffer, 0, None, order)
-        return array if borrow else array.copy(order)
-
-    def _buffer(self, region: int, offset: int, size: int, borrow: bool) -> npt.NDArray[np.uint8]:
-        view = np.frombuffer(self._arena.view(region, offset, size).toreadonly(), np.uint8)
-        return view if borrow else view.copy()

@@ -19,14 +19,13 @@ from typing import Any
 import numpy as np
 
 from ..node import SKIP
-from ..pickling import DTYPE_NAMES
 
 Shape = tuple[str, Any, tuple[Any, ...]]
 """A form, its detail, and the shapes of its parts:
 
     atom     likely type       a number, None, a string or short bytes
     flat     list or dict      any number of atoms
-    array    dtype             a small array of any dimensions
+    array    dtype             a small array of numbers, of any dimensions
     dict     keys              a part for each key
     tuple    class             a part for each place
     object   dataclass         one part, its `__dict__`
@@ -81,7 +80,7 @@ def _describe(value: Any, counter: Iterator[int], depth: int) -> Shape:
         raise _Shapeless
     if _is_atom(value):
         return "atom", kind, ()
-    if kind is np.ndarray and value.nbytes < LARGE_BYTES and id(value.dtype) in DTYPE_NAMES:
+    if kind is np.ndarray and value.nbytes < LARGE_BYTES and value.dtype.kind in "biufc":
         return "array", value.dtype.str, ()
     if kind is dict and value and all(type(key) is str for key in value):
         return "dict", tuple(value), parts(value.values())
@@ -188,7 +187,10 @@ class _Code:
             return self._leaf(f"{value}.copy()")
         if form == "array":
             dtype, data = self._name(np.dtype(detail)), next(self._variables)
-            self._require(f"{value}.dtype is {dtype} and {value}.nbytes < {LARGE_BYTES}")
+            self._require(
+                f"{value}.dtype is {dtype} or ({value}.dtype == {dtype} and not {value}.dtype.metadata)"
+            )
+            self._require(f"{value}.nbytes < {LARGE_BYTES}")
             self._require(f"{value}.ndim < 2 or not {value}.flags.fnc")
             self.checks += f"{data} = {value}.tobytes()", f"left -= len({data})"
             dimensions, data = self._leaf(f"{value}.shape"), self._leaf(data)

@@ -12,7 +12,8 @@ from typing import Any
 
 from ..failure import Failure
 from ..memory.arena import CLOSING, IDLE, NO_ITEM, POSITION, Arena, Heap
-from ..memory.codec import Decoder, Encoder
+from ..memory.codec import Encoder
+from ..memory.decoder import Decoder
 from ..memory.shapes import ATOM
 from ..messages import (
     BEGIN,

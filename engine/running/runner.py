@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import GraphError, ReplayError
 from ..failure import Failure, brief
 from ..memory.arena import BEATS, NO_ITEM, POSITION, Gauge
-from ..memory.codec import Decoder
+from ..memory.decoder import Decoder
 from ..memory.keys import NO_GROUP, group_of
 from ..messages import DONE, FAILED, FINISH, STOPPED, WORK, Message, Order, Published, Shed
 from ..node import Context, EndOfStream, Event, MessageType, Node, Reject, defines, is_plain_transform

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from ..failure import brief
 from ..memory.arena import POSITION, Arena
-from ..memory.codec import Decoder
+from ..memory.decoder import Decoder
 from ..messages import BEGIN, COMMIT, FINISH, SNAPSHOT, WORK
 from ..pickling import Classes
 from ..routing.replica import Replica
