@@ -5,13 +5,15 @@ And its unread frames never exceed its window, which bounds memory when one read
 The exceptions, where waiting would jam the graph, are `overdraws` and `_holds_up_all`.
 """
 
+import sys
 from collections.abc import Callable
 
 from ..messages import BEGIN, DEAD_LETTER, WORK, Message
+from .edge import Edge
 from .intake import Intake
 from .pace import Pace
 from .replica import Replica
-from .tasks import Part
+from .tasks import Part, Task
 
 _MOST_OPEN_TASKS = 4096
 _LOOKAHEAD = 4
@@ -29,6 +31,7 @@ class Dispatcher:
         self._pace = pace
         self._post = post
         self.wave = self._bounded[0].buffer if self._spec.in_waves else None
+        self.recycles = bool(self._spec.options.max_items or self._spec.options.max_memory)
         self.open_bytes = 0
         """The size of the open tasks' inputs, which are kept while a slow task holds up the later ones."""
 
@@ -65,16 +68,10 @@ class Dispatcher:
                 best, depth = replica, len(replica.orders)
         return best
 
-    def idle_replica(self) -> Replica | None:
-        """For a task that was handed back, which must not queue behind a later one."""
-        return next(
-            (replica for replica in self._replicas if not replica.orders and replica.is_available), None
-        )
-
     def task_size(self, replica: Replica, position: int) -> int:
-        left = None if self._spec.limit is None else self._spec.limit - position
-        options, pace, workers = self._spec.options, self._pace, len(self._replicas)
-        sharers = workers if self._spec.keyed else 1  # each gets a part of the task, and the pace is of parts
+        spec, pace, workers = self._spec, self._pace, len(self._replicas)
+        left = None if spec.limit is None else spec.limit - position
+        sharers = workers if spec.keyed else 1  # each gets a part of the task, and the pace is that of parts
         size = sharers * pace.size if left is None else min(left, pace.limit(1, left, workers))
         for edge in self._inlets:
             if edge.runs:
@@ -82,31 +79,20 @@ class Dispatcher:
                     size, sharers * pace.limit(edge.runs[0].item_bytes, edge.queued, workers // sharers)
                 )
                 if edge.buffer is not None:
-                    size = min(size, edge.room + edge.queued, 1 if self._spec.takes_messages else size)
+                    size = min(size, edge.room + edge.queued)
         if self.wave:
-            waits = position % self.wave == 0 and (
-                self._bounded[0].load or any(t.kind == WORK for t in self.open)
-            )
-            size = min(size, 0 if waits else self.wave - position % self.wave)
-        elif self._bounded and not self._spec.takes_messages:
-            in_hand = sum(task.size for task in self.open if task.kind == WORK)
-            for edge in self._bounded:
-                if not edge.cancelled:
-                    size = min(
-                        size,
-                        edge.room + workers * options.concurrency - 1 - in_hand,
-                        max(1, edge.room // workers),
-                    )
-        if options.max_items:
-            given = (
-                max(each.items_given for each in self._replicas) if self._spec.keyed else replica.items_given
-            )
-            size = min(size, max(1, options.max_items - given))
-        if options.max_memory:
-            leak = (replica.private_bytes - replica.first_bytes) / max(1, replica.items_done - 1)
-            headroom = options.max_memory - replica.private_bytes
-            size = min(size, max(1, replica.items_done), max(1, int(headroom / max(leak, 1))))
+            size = min(size, self._rest_of_wave(self.wave, position))
+        elif self._bounded and not self._intake.runs_ahead:
+            size = min(size, self._room_in_buffers())
+        if self.recycles:
+            for each in self._replicas if spec.keyed else (replica,):
+                size = min(size, each.wear.most_items(spec.options))
         return size
+
+    def assign(self, task: Task, replica: Replica, claims: list[tuple[Edge, int]]) -> None:
+        task.share_out(replica.index, len(self._replicas), claims)
+        self.open.append(task)
+        self.open_bytes += task.input_bytes
 
     def give(self, part: Part) -> None:
         """Send the order, unless the replica has no interceptor now: the next one is given it when it starts."""
@@ -119,16 +105,29 @@ class Dispatcher:
             replica.orders.append(part)
             self._post(replica, part.order(replica.suspect, replica.sheds))
 
-    def attend(self, replica: Replica) -> None:
-        """Give credit to a replica that waits for it, or that should give back memory."""
-        blocked, rooms = replica.blocked, self._item_room(replica)
-        if blocked is None:
-            if replica.holds_much_freed_memory:
-                self._post(replica, replica.credit(rooms))
-            return
-        fits = replica.has_room(blocked.size) or self.overdraws or self._holds_up_all(replica)
-        if fits and self._hungry() and (not rooms or rooms.get(blocked.port, 1)):
-            self._post(replica, replica.credit(rooms, size=blocked.size))
+    def attend(self) -> None:
+        """Give credit to the replicas that wait for it, or that should give back memory."""
+        for replica in self._replicas:
+            if (blocked := replica.blocked) is not None:
+                rooms = self._item_room(replica)
+                fits = replica.has_room(blocked.size) or self.overdraws or self._holds_up_all(replica)
+                if fits and self._hungry() and (not rooms or rooms.get(blocked.port, 1)):
+                    self._post(replica, replica.credit(rooms, size=blocked.size))
+            elif replica.region is not None and replica.region.freed_bytes > replica.window_bytes:
+                self._post(replica, replica.credit(self._item_room(replica)))
+
+    def _rest_of_wave(self, wave: int, position: int) -> int:
+        if position % wave == 0 and (self._bounded[0].load or any(task.kind == WORK for task in self.open)):
+            return 0
+        return wave - position % wave
+
+    def _room_in_buffers(self) -> int:
+        """The inputs whose outputs would fit, if each had one. Every call but one may wait with an item in hand."""
+        workers = len(self._replicas)
+        in_hand = sum(task.size for task in self.open if task.kind == WORK)
+        spare = workers * self._spec.options.concurrency - 1 - in_hand
+        rooms = [edge.room for edge in self._bounded if not edge.cancelled]
+        return min(min(rooms) + spare, max(1, min(rooms) // workers)) if rooms else sys.maxsize
 
     def _hungry(self) -> bool:
         for edge in self._outlets:

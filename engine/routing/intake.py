@@ -35,6 +35,9 @@ class End(NamedTuple):
 class Intake:
     """A source's input: nothing but positions."""
 
+    runs_ahead = False
+    """An input counts as processed while its outputs still wait for credit, and the next one does not wait for them."""
+
     def __init__(self, spec: Spec, edges: list[Edge], outlets: list[Edge], seed: tuple[int, int]) -> None:
         self.spec = spec
         self.edges = edges
@@ -58,6 +61,11 @@ class Intake:
     @property
     def awaits_alarm(self) -> bool:
         return False
+
+    @property
+    def outlasts_readers(self) -> bool:
+        """Whether the node goes on when nobody wants its outputs any more."""
+        return self.spec.is_end
 
     def has_news(self) -> bool:
         """Whether there is something to take that is no item."""
@@ -161,6 +169,8 @@ class _Loop(_Any):
 class _Messages(_Any):
     """Items, and the other events: the start, each acknowledgement, and each input's end."""
 
+    runs_ahead = True
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._acknowledged = [0] * len(self.outlets)
@@ -169,7 +179,13 @@ class _Messages(_Any):
         for edge in self.outlets:
             edge.is_watched = True
 
+    @property
+    def outlasts_readers(self) -> bool:
+        return self.spec.is_end or self.spec.cycle is not None  # it is owed its peers' STOP
+
     def take(self, most: int) -> Taken | None:
+        if any(edge.runs and edge.buffer is not None for edge in self.edges):
+            most = 1  # each item's credit goes back when its handler returns
         if (news := self._news()) is None:
             return super().take(most)
         kind, number, count = news

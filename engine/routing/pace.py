@@ -46,7 +46,7 @@ class Pace:
             size = min(size, max(-(queued // -workers), int(self._task_s / 4 / self.item_s)))
         return max(1, size)
 
-    def worked(self, part: Part, busy_s: float, output_bytes: int) -> None:
+    def worked(self, part: Part, busy_s: float) -> None:
         item_s = max(busy_s, 1e-7) / part.size
         # A small task says little, and most of its time is overhead.
         weight = (
@@ -55,7 +55,7 @@ class Pace:
         self.item_s = item_s * weight + (self.item_s or 0.0) * (1 - weight)
         # Averaged over many tasks, because a node such as `Batch` emits in bursts.
         self._recent_items = self._recent_items * _MEMORY + part.size
-        self._recent_bytes = self._recent_bytes * _MEMORY + output_bytes
+        self._recent_bytes = self._recent_bytes * _MEMORY + part.output_bytes
         fitting = min(self._task_s / self.item_s, self._task_bytes / self.output_bytes, self._most_items)
         self.size = max(1, min(int(fitting), max(self.size, part.size * _GROWTH)))
         self._kept_s += busy_s

@@ -3,9 +3,10 @@
 import collections
 from collections.abc import Callable
 
-from ..messages import Blocked, Credit, Message, credit_cost
+from ..messages import Blocked, Credit, Message, Published, credit_cost
 from .runs import Frame, Lease, Region, Run
 from .tasks import Part
+from .wear import Wear
 
 _FRAMES_PER_GRANT = 8
 
@@ -42,16 +43,22 @@ class Replica:
         self.blocked: Blocked | None = None
         self.retiring = self.closing = self.held_up = False
         self.sheds = 0
-        self.items_given = self.items_done = 0
-        self.first_bytes = self.private_bytes = 0
+        self.wear = Wear()
         self.credits = self._frames = self._bytes = 0
-        self.items_by_port: collections.Counter[int] = collections.Counter()
+        self._items_by_port: collections.Counter[int] = collections.Counter()
 
-    def accept(self, frame: tuple[int, int, int, int], groups: tuple[bytes, ...], leased: bool) -> Run:
+    def accept(self, message: Published, leased: bool) -> Run | None:
+        """The message's frame, if it has one. A snapshot is not `leased`: it counts against no credit."""
+        if message.frame is None:
+            return None
         assert self.region is not None
-        kept = Frame(self.region, *frame, groups)
+        kept = Frame(self.region, *message.frame, message.groups)
         if not leased:
             return Run.of(kept)
+        if message.ports is None:
+            self._items_by_port[0] += kept.count
+        else:
+            self._items_by_port.update(message.ports)
         cost = credit_cost(kept.size)
         self._frames += 1
         self._bytes += cost
@@ -71,15 +78,11 @@ class Replica:
         """Let the interceptor publish what fits its window, or else one item of `size`."""
         assert self.region is not None
         freed, self.region.freed, self.region.freed_bytes = self.region.freed, [], 0
-        items = item_room and {port: self.items_by_port[port] + room for port, room in item_room.items()}
+        items = item_room and {port: self._items_by_port[port] + room for port, room in item_room.items()}
         self.blocked = None
         self.credits += 1
         room = max(size, self.window_bytes - self.unread_bytes)
         return Credit(freed, self._frames + frames, self._bytes + room, items)
-
-    @property
-    def holds_much_freed_memory(self) -> bool:
-        return self.region is not None and self.region.freed_bytes > self.window_bytes
 
     def _read(self, size: int) -> None:
         if self.blocked is not None or self.unread_bytes >= self.window_bytes:

@@ -65,7 +65,7 @@ class Router:
         self._unused_regions: list[int] = []
         self._new_regions = itertools.count(1)
         gauges = itertools.count()
-        self._specs = (*plan.specs, Spec(CALLER, is_end=True, depth=_CALLER_DEPTH))
+        self._specs = (*plan.specs, Spec(CALLER, is_end=True, depth=_CALLER_DEPTH * plan.stride))
         self.replicas = [
             [
                 Replica(stage, n, next(gauges), plan.window_bytes, self.wake)
@@ -82,7 +82,7 @@ class Router:
         """What the driver is to call after so many seconds."""
         self.caller = self.replicas[-1][0]
         self.caller.region = self._region()
-        self._paces = [Pace(plan.window_bytes) for _ in self._specs]
+        self._paces = [Pace(plan.window_bytes, plan.stride) for _ in self._specs]
         self.counts = [Counts() for _ in self._specs]
 
         self.stages: list[Stage] = []
@@ -128,15 +128,13 @@ class Router:
             self._published(replica, message)
         elif type(message) is Blocked:
             if message.credits == replica.credits and not replica.orders[0].stale:
-                replica.blocked = message
-                if self._specs[replica.stage].takes_messages:  # the handler has returned; only its sends wait
-                    self.stages[replica.stage].acknowledge(replica.orders[0])
+                self.stages[replica.stage].block(replica, message)
                 self.wake(replica.stage)
         elif type(message) is Shed:
             replica.sheds += 1
             replica.held_up = True
             if not replica.orders[0].stale:
-                self.stages[replica.stage].shed(replica, *message)
+                self.stages[replica.stage].handed_back.take_back(replica, *message)
                 self._grow(replica.stage, message.busy_s)
                 self.wake(replica.stage)
         elif type(message) is Broken:
@@ -251,13 +249,7 @@ class Router:
 
     def _published(self, replica: Replica, message: Published) -> None:
         part = replica.orders[0]
-        run = None
-        if message.frame is not None:
-            run = replica.accept(message.frame, message.groups, leased=part.kind != SNAPSHOT)
-            if message.ports is not None:
-                replica.items_by_port.update(message.ports)
-            elif part.kind != SNAPSHOT:
-                replica.items_by_port[0] += message.frame[3]
+        run = replica.accept(message, leased=part.kind != SNAPSHOT)
         if message.outcome:
             replica.orders.popleft()
             replica.held_up = False

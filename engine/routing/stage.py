@@ -23,9 +23,9 @@ from ..messages import (
     SNAPSHOT,
     STOPPED,
     WORK,
+    Blocked,
     Cancel,
     Close,
-    Mark,
     Message,
     Published,
     Start,
@@ -36,7 +36,8 @@ from .intake import End, Intake
 from .pace import Pace
 from .replica import Replica
 from .runs import Run
-from .tasks import NOBODY, SKIPPED, Output, Part, Task
+from .shedding import HandedBack
+from .tasks import SKIPPED, Output, Part, Task
 
 READING, FINISHING, ENDED, CANCELLED = range(4)
 """The phases of a stage."""
@@ -93,13 +94,11 @@ class Stage:
         self.kept: list[Task] = []
         """Passed on since `base`."""
         self.open = intake.open
-        self._shed: list[Task] = []
-        """The open tasks that were handed back, in order."""
+        self.handed_back = HandedBack(replicas, self.open, pace)
         self.backlog: collections.deque[Task] = collections.deque()
         """From a checkpoint, and not yet given out."""
         self.snapshotting = False
         self._durable: list[Run] = []
-        self._output_bytes: dict[int, int] = {}
 
     def seat(self, replica: Replica) -> None:
         """Give a new interceptor, or one that enters this epoch, all that it has to do."""
@@ -120,66 +119,39 @@ class Stage:
             if message.failure is not None:
                 self.fail(message.failure)
             return
-        done, _, total, first = part.mark
-        if part.kind != SNAPSHOT and (run is not None or message.done > done):
-            total = None if total is None else total + (0 if run is None else len(run))
-            part.mark = Mark(message.done, message.extra, total, first)
-            if part.kind == WORK and (part.columns or not (part.event or message.outcome == STOPPED)):
-                self.counts.items_in += message.done - done
-            replica.progress += 1
-            if message.skipped is not None and self.spec.stateful:
-                part.condemn(message.skipped, SKIPPED)
         if part.kind == SNAPSHOT:
             part.snapshot = run
             self.pace.snapshot_taken(run.frames[0].size if run else 0, message.busy_s)
-        elif run is not None:
-            ports = None if message.ports is None else np.frombuffer(message.ports, np.uint8)
-            origins = None if part.picks is None else part.picks[message.origins]
-            part.outputs.append(
-                Output(run, ports, list((message.letters or {}).values()), origins, part.mark)
-            )
-            self._output_bytes[replica.index] = self._output_bytes.get(replica.index, 0) + run.frames[0].size
+        elif run is not None or message.done > part.mark.done:
+            if part.kind == WORK and (part.columns or not (part.event or message.outcome == STOPPED)):
+                self.counts.items_in += message.done - part.mark.done
+            part.note(message, run)
+            replica.progress += 1
+            if message.skipped is not None and self.spec.stateful:
+                part.condemn(message.skipped, SKIPPED)
         if message.outcome != RUNNING:
             self._settle(replica, part, message)
 
-    def shed(self, replica: Replica, keep: int, busy_s: float) -> None:
-        """A replica is held up by a slow item. Take back all but the first `keep` inputs of its oldest order."""
-        tasks = {task.parts[0]: task for task in self.open}
-        current, *queued = replica.orders
-        self.pace.slowed(busy_s / max(1, keep))
-        if keep < current.size:
-            self._shed.append(self._divide(tasks[current], keep))
-        for place, part in enumerate(queued, 1):
-            if not part.stale:
-                replica.orders[place] = Part(part.kind, replica.index, part.columns, stale=True)
-                part.replica = NOBODY
-                self._shed.append(tasks[part])
-        self._shed.sort(key=lambda task: task.start)
+    def block(self, replica: Replica, message: Blocked) -> None:
+        replica.blocked = message
+        if self.intake.runs_ahead:
+            self._acknowledge(replica.orders[0])
 
     def advance(self) -> None:
         if self.phase < ENDED and self.outlets and self.outlets[0].cancelled and self._unwanted():
             self.cancel()
         if self.error is not None or self.phase == CANCELLED:
             return
-        if self.open and not (self._dispatcher.wave and self._withholds(self._dispatcher.wave)):
+        dispatcher = self._dispatcher
+        if self.open and not (dispatcher.wave and self._withholds(dispatcher.wave)):
             self._pass_on()
         if self.error is None and self.phase != ENDED:
             self._dispatch()
-        for replica in self.replicas:
-            if replica.blocked is not None or replica.holds_much_freed_memory:
-                self._dispatcher.attend(replica)
-            if replica.retiring and not replica.closing:
-                self._recycle(replica)
-
-    def acknowledge(self, part: Part) -> None:
-        """Give back the credit for the part's inputs."""
-        for edge, count in part.claims:
-            edge.load -= count
-            edge.finished += count
-            edge.demand = 2 * len(self.replicas) * self.pace.size
-            if edge.is_watched or not edge.load:
-                self._router.wake(edge.writer)
-        part.claims = ()
+        dispatcher.attend()
+        if dispatcher.recycles:
+            for replica in self.replicas:
+                if replica.retiring and not replica.closing:
+                    self._recycle(replica)
 
     def request_snapshot(self) -> None:
         able = self.spec.stateful and self.phase == READING and self.error is None and not self.snapshotting
@@ -214,9 +186,7 @@ class Stage:
             self._router.wake(edge.reader)
 
     def _unwanted(self) -> bool:
-        if self.spec.takes_messages and self.spec.cycle is not None:  # it is owed its peers' STOP
-            return False
-        return all(edge.cancelled for edge in self.outlets) and not self.spec.is_end
+        return all(edge.cancelled for edge in self.outlets) and not self.intake.outlasts_readers
 
     def _close_inputs(self) -> None:
         self.backlog.clear()
@@ -229,31 +199,33 @@ class Stage:
             for part in self.open.pop().parts:
                 part.stale = True
                 part.outputs.clear()
-        self._shed.clear()
+        self.handed_back.tasks.clear()
         self.snapshotting = False
 
     def _settle(self, replica: Replica, part: Part, message: Published) -> None:
         """A part has come to its outcome for the first time."""
         part.outcome, part.error = message.outcome, message.failure
         self.counts.busy_s += message.busy_s
-        output_bytes = self._output_bytes.pop(replica.index, 0)
         if part.kind != WORK:
             return
         if message.outcome == DONE and part.size:
-            self.pace.worked(part, message.busy_s, output_bytes)
+            self.pace.worked(part, message.busy_s)
         for column in part.columns:
             column.leases = ()
-        self.acknowledge(part)
-        options = self.spec.options
-        replica.items_done += part.size
-        replica.private_bytes = message.private_bytes
-        replica.first_bytes = replica.first_bytes or message.private_bytes
-        if options.max_memory and message.private_bytes > options.max_memory:
-            self._retire(replica)
+        self._acknowledge(part)
+        if self._dispatcher.recycles:
+            replica.wear.finished(part.size, message.private_bytes)
+            self._retire_if_worn(replica)
 
-    def _retire(self, replica: Replica) -> None:
-        if self.phase == READING and not self.backlog and replica.region is not None:
-            replica.retiring = True
+    def _acknowledge(self, part: Part) -> None:
+        """Give back the credit for the part's inputs."""
+        for edge, count in part.claims:
+            edge.load -= count
+            edge.finished += count
+            edge.demand = 2 * len(self.replicas) * self.pace.size
+            if edge.is_watched or not edge.load:
+                self._router.wake(edge.writer)
+        part.claims = ()
 
     def _pass_on(self) -> None:
         while self.open and self.error is None:
@@ -270,7 +242,7 @@ class Stage:
                 self.position, self.intake.closed = task.start + task.size, True
             self._complete(self.open.popleft())
         if not (self.spec.options.ordered or self.spec.stateful or self.spec.keyed):
-            for task in list(self.open)[1:]:
+            for task in [task for task in self.open if task.has_news and task is not self.open[0]]:
                 if self.error is not None:
                     return
                 ending = self._drain(task)
@@ -289,18 +261,16 @@ class Stage:
         return task.ending()
 
     def _emit(self, output: Output) -> None:
-        run, ports, letters, _, _ = output
-        self.counts.items_out += len(run) - len(letters)
+        self.counts.items_out += len(output.run) - len(output.letters)
         for edge in self.outlets:
-            picked = run[
-                slice(0 if edge.port else None) if ports is None else np.flatnonzero(ports == edge.port)
-            ]
-            if len(picked) and edge.ended:
+            if (run := output.on_port(edge.port)) is None:
+                continue
+            if edge.ended:
                 self.fail(GraphError(f"an item was sent on {edge.label} after its cycle had ended"))
-            elif len(picked):
-                edge.put(picked)
+            else:
+                edge.put(run[:])  # each reader lets go of its leases when it is done
                 self._router.wake(edge.reader)
-        for letter in letters:
+        for letter in output.letters:
             self.counts.dead_letters += 1
             if (error := self._router.letter(letter)) is not None:
                 self.fail(error)
@@ -317,9 +287,10 @@ class Stage:
             self.kept.append(task)
 
     def _dispatch(self) -> None:
-        if self._shed:
-            self._dispatch_shed()
-            if self._shed:
+        if self.handed_back.tasks:
+            for task in self.handed_back.reassign():
+                self._give(task)
+            if self.handed_back.tasks:
                 return
         while self.backlog:
             if (replica := self._dispatcher.free_replica()) is None:
@@ -388,38 +359,16 @@ class Stage:
             self._assign(Task(FINISH, 0, 1 if groups is None else KEY_GROUPS, groups=groups), replica, [])
         self.phase = FINISHING
 
-    def _dispatch_shed(self) -> None:
-        """Give out what was handed back, oldest first, in pieces of the size that is right now."""
-        while self._shed and (replica := self._dispatcher.idle_replica()) is not None:
-            task = self._shed[0]
-            size = self.pace.limit(1, task.size, len(self.replicas))
-            if size < task.size and not task.parts[0].given_before:
-                self._shed[0] = self._divide(task, size)
-            else:
-                del self._shed[0]
-            task.parts[0].replica = replica.index
-            self._give(task)
-
-    def _divide(self, task: Task, size: int) -> Task:
-        rest = task.divide(size)
-        self.open.insert(self.open.index(task) + 1, rest)
-        return rest
-
     def _assign(self, task: Task, replica: Replica, claims: list[tuple[Edge, int]]) -> None:
-        task.share_out(replica.index, len(self.replicas), claims)
-        self.open.append(task)
-        self._dispatcher.open_bytes += task.input_bytes
+        self._dispatcher.assign(task, replica, claims)
         self._give(task)
 
     def _give(self, task: Task) -> None:
-        most_items = self.spec.options.max_items
         for part in task.parts:
             self._dispatcher.give(part)
-            if most_items and task.kind == WORK:
-                replica = self.replicas[part.replica]
-                replica.items_given += part.size
-                if replica.items_given >= most_items:
-                    self._retire(replica)
+            if self._dispatcher.recycles and task.kind == WORK:
+                self.replicas[part.replica].wear.given += part.size
+                self._retire_if_worn(self.replicas[part.replica])
 
     def _snapshot(self) -> None:
         self.snapshotting = True
@@ -428,6 +377,10 @@ class Stage:
             Task(SNAPSHOT, parts=[Part(SNAPSHOT, replica.index, []) for replica in self.replicas])
         )
         self._give(self.open[-1])
+
+    def _retire_if_worn(self, replica: Replica) -> None:
+        if self.phase == READING and not self.backlog and replica.region is not None:
+            replica.retiring |= replica.wear.exceeds(self.spec.options)
 
     def _recycle(self, replica: Replica) -> None:
         if self.phase == READING and self.spec.stateful and (self.kept or self.open):

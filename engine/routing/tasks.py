@@ -13,7 +13,7 @@ import numpy as np
 
 from headrace.storage import HeadraceError
 
-from ..messages import DEAD_LETTER, DONE, RUNNING, Mark, Order, Start
+from ..messages import DEAD_LETTER, DONE, RUNNING, Mark, Order, Published, Start
 from .edge import Edge, Error
 from .runs import Indices, Run
 
@@ -33,6 +33,11 @@ class Output(NamedTuple):
     """For each item, the index of its input in the task."""
     mark: Mark = _UNBEGUN
     """The part's mark after these items."""
+
+    def on_port(self, port: int) -> Run | None:
+        if self.ports is None:
+            return self.run if port == 0 else None
+        return self.run[places] if len(places := np.flatnonzero(self.ports == port)) else None
 
 
 @dataclass(slots=True, eq=False)
@@ -57,6 +62,7 @@ class Part:
     outcome: int = RUNNING
     error: Error | None = None
     outputs: collections.deque[Output] = field(default_factory=collections.deque)
+    output_bytes: int = 0
     snapshot: Run | None = None
     stale: bool = False
     """Nobody wants its outputs any more."""
@@ -74,6 +80,19 @@ class Part:
             careful and self.given_before,
             sheds,
         )
+
+    def note(self, message: Published, run: Run | None) -> None:
+        """Move the mark, and queue the outputs that came with it."""
+        _, _, total, first = self.mark
+        if total is not None and run is not None:
+            total += len(run)
+        self.mark = mark = Mark(message.done, message.extra, total, first)
+        if run is not None:
+            ports = None if message.ports is None else np.frombuffer(message.ports, np.uint8)
+            letters = list(message.letters.values()) if message.letters else []
+            origins = None if self.picks is None else self.picks[message.origins]
+            self.outputs.append(Output(run, ports, letters, origins, mark))
+            self.output_bytes += run.frames[0].size
 
     def condemn(self, position: int, error: Exception) -> None:
         self.condemned = {position: error, **(self.condemned or {})}
@@ -164,6 +183,12 @@ class Task:
             self.mark = part.mark
         elif self.groups is not None:
             yield from self._merge()
+
+    @property
+    def has_news(self) -> bool:
+        """For a task with one part: whether `drain` or `ending` would give anything."""
+        part = self.parts[0]
+        return bool(part.outputs) or part.outcome != RUNNING
 
     def ending(self) -> Part | None:
         """Once nothing more of the task will be passed on: the part whose outcome counts."""
