@@ -158,16 +158,14 @@ class Carrier(Generic[Out]):
         """Run one epoch to its end. Outside a `with` block the processes end with it."""
         began = time.monotonic()
         try:
-            already_finished, resumed = self._start().session is None, self._job.resumed
-            if not already_finished:
-                self._run_to_end()
+            already_finished = not self._run_to_end()
         except BaseException:
             if not self._entered or self._job.checkpointed:
                 self._stop(report=False)
             raise
         if not self._entered or self._job.checkpointed:
             self._stop(report=True)
-        elapsed_s = time.monotonic() - began
+        elapsed_s, resumed = time.monotonic() - began, self._job.resumed
         return Report(
             self.stats(), self.dead_letters, elapsed_s, resumed, already_finished, self.bottleneck()
         )
@@ -248,16 +246,18 @@ class Carrier(Generic[Out]):
                 self._last_sample = session.sample()
         return self._last_sample
 
-    def _run_to_end(self) -> None:
+    def _run_to_end(self) -> bool:
+        """False if the checkpoint shows that there is nothing to do."""
         fruitless = 0
         while True:
-            live = self._start()
             try:
-                return live.run(self._begin(iterated=False))
+                self._leave_epoch()
+                if (live := self._start()).session is not None:
+                    live.run(self._begin(iterated=False))
+                return live.session is not None
             except HostLost as lost:
-                self._executor.lost_hosts.add(lost.host)
-                fruitless = 1 if live.has_saved else fruitless + 1
-                if live.checkpoint is None or fruitless > _MOST_FRUITLESS_LOSSES:
+                fruitless = 1 if self._live and self._live.has_saved else fruitless + 1
+                if not self._job.checkpointed or fruitless > _MOST_FRUITLESS_LOSSES:
                     raise
                 log.warning("%s; carrying on from the last checkpoint", lost)
                 self._stop(report=False)

@@ -40,7 +40,6 @@ class Executor:
         self._segments: dict[int, object] = {}
         self._launch = None if inline else prepare(plan, steps, classes, self._segments)
         self.inline = inline
-        self.lost_hosts: set[str] = set()
         if self._launch is None:
             hosts_allowed(plan, [this_machine()], attributes)
         elif not self._on_ray:
@@ -51,7 +50,7 @@ class Executor:
     def open(
         self, epoch: int, seed: int, trace: str | None, fences: list[int], folders: list[Path]
     ) -> Session:
-        """All processes on this machine hold the `fences`, and all hosts must see the `folders`."""
+        """The `fences` are held until no process is left, and all hosts must see the `folders`."""
         if self._launch is None:
             return InlineSession(self._plan, self._steps, self._classes, epoch, seed, trace)
         cluster = self._cluster(folders) if self._on_ray else None
@@ -64,14 +63,8 @@ class Executor:
             context = ray.get_runtime_context()
             address, runtime_env = context.gcs_address, dict(context.runtime_env)
         shared = [*folders, *(folder for step in self._steps for folder in step.node.shared_folders)]
-        return ClusterOptions(
-            address,
-            runtime_env,
-            self._attributes,
-            list(map(os.fspath, shared)),
-            frozenset(self.lost_hosts),
-            dict(os.environ),
-        )
+        variables = {**os.environ, **(runtime_env or {}).get("env_vars", {})}
+        return ClusterOptions(address, runtime_env, self._attributes, list(map(os.fspath, shared)), variables)
 
 
 def _check(inline: bool, name: str, address: str | None) -> None:

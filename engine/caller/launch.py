@@ -45,8 +45,6 @@ class ClusterOptions:
     attributes: Path | None
     folders: list[str]
     """All hosts must see them."""
-    suspects: frozenset[str]
-    """Hosts that this job has lost, which Ray may still count as alive."""
     environment: dict[str, str]
 
 
@@ -90,11 +88,12 @@ def spawn(
     path: Sequence[str],
     folder: str | None = None,
     streams: Streams = (None, None),
+    python: str = sys.executable,
 ) -> "subprocess.Popen[bytes]":
     """A new Python in a session of its own, which calls the module's `main` with the descriptors."""
     boot = f"import sys; sys.path[:] = sys.argv[2:]; from {module} import main; main(*map(int, sys.argv[1].split()))"
     return subprocess.Popen(
-        [sys.executable, "-c", boot, " ".join(map(str, descriptors)), *map(str, path)],
+        [python, "-c", boot, " ".join(map(str, descriptors)), *map(str, path)],
         stdin=subprocess.DEVNULL,
         stdout=streams[0],
         stderr=streams[1],

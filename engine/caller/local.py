@@ -36,7 +36,7 @@ _EXIT_WAIT_S = 10.0
 
 class LocalSession:
     def __init__(self, brief: Brief, steps: list[Step], classes: Classes, fences: Sequence[int]) -> None:
-        """The supervisor and its children hold the descriptors in `fences` open for as long as they live."""
+        """The supervisor and what it forks hold the descriptors in `fences` open for as long as they live."""
         launch = dataclasses.replace(brief.launch, argv=sys.argv, levels=log_levels())
         self._owner = os.getpid()
         self._classes = classes
@@ -75,9 +75,14 @@ class LocalSession:
             undo.callback(self._wait_for_exit)
             undo.callback(near.shutdown, socket.SHUT_RDWR)
             theirs.close()
-            with self._watching():
-                brief = dataclasses.replace(brief, launch=launch, feeds=feed_fds)
-                near.sendall(pack(brief), socket.MSG_NOSIGNAL)
+            try:
+                near.sendall(
+                    pack(dataclasses.replace(brief, launch=launch, feeds=feed_fds)), socket.MSG_NOSIGNAL
+                )
+                if brief.cluster is not None:  # until it is set up, it answers nothing
+                    self._link.receive_value()
+            except (EOFError, ConnectionError):
+                raise self._lost() from None
             for number, (connection, _) in feeds.items():
                 step = dataclasses.replace(steps[number], node=copy.copy(steps[number].node))
                 arguments_ = launch, step, classes, Link(connection)
@@ -125,7 +130,7 @@ class LocalSession:
     def close(self) -> list[Message]:
         last: list[Message] = []
         if os.getpid() == self._owner:  # and not a fork of the caller
-            with self._undo, contextlib.suppress(HeadraceError):
+            with self._undo, contextlib.suppress(WorkerDied):
                 self.send(Close())
                 while not (last and type(last[-1]) is Closed):
                     last += self.receive(None)
@@ -135,20 +140,14 @@ class LocalSession:
     def _ask(self, what: str, consumed: int | None = None) -> Iterator[Any]:
         near, far = socket.socketpair()
         with near:
-            with self._watching():
+            try:
                 with far:
                     near.settimeout(None)
                     socket.send_fds(self._control, [pickle.dumps((what, consumed))], [far.fileno()])
                 answer = Link(near).receive_value()
+            except (EOFError, ConnectionError):
+                raise self._lost() from None
             yield answer
-
-    @contextlib.contextmanager
-    def _watching(self) -> Iterator[None]:
-        try:
-            yield
-        except (EOFError, ConnectionError):
-            error = self._lost()
-            raise error if isinstance(error, WorkerDied) else WorkerDied(str(error)) from None
 
     def _lost(self) -> HeadraceError:
         with contextlib.suppress(ValueError):  # another thread has closed the session

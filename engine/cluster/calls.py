@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import ray
-from ray.exceptions import ActorUnavailableError, RayError
+from ray.exceptions import ActorUnavailableError, RayError, RayTaskError, RuntimeEnvSetupError
 
-from ..errors import HostLost
+from headrace.storage import HeadraceError
+
+from ..errors import HostLost, WorkerDied
 from .parcels import Parcel, Want, loads
 
 _PATIENCE_S = 30.0
@@ -39,7 +41,7 @@ def insist(
         except RayError as error:
             first, deadline = None, deadline or time.monotonic() + _PATIENCE_S
             if not isinstance(error, on) or time.monotonic() > deadline:
-                raise HostLost(host, " ".join(str(error).rpartition("\n")[2].split())) from None
+                raise _explained(host, error) from None
             time.sleep(_RETRY_S)
 
 
@@ -56,3 +58,12 @@ def collect(pickups: Iterable[Pickup]) -> Iterator[Parcel]:
         for host, actor, wants in pickups
         for load in loads(wants)
     )
+
+
+def _explained(host: str, error: RayError) -> HeadraceError:
+    cause = getattr(error, "cause", None)
+    if isinstance(cause, HostLost):
+        return cause
+    if isinstance(error, RayTaskError | RuntimeEnvSetupError) or getattr(error, "actor_init_failed", False):
+        return WorkerDied(f"the carrier has failed on the host with Ray node id {host}: {error}")
+    return HostLost(host, " ".join(str(error).rpartition("\n")[2].split()))

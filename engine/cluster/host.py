@@ -32,6 +32,7 @@ _HOSTS_OWN = ("PATH", "HOME", "HOSTNAME", "TMPDIR", "LD_LIBRARY_PATH", "PYTHONHO
 class Surroundings:
     """What the caller's process was like, for its steps to find on another host."""
 
+    python: str
     environment: Mapping[str, str]
     folder: str
     path: Sequence[str]
@@ -59,9 +60,10 @@ class HostProcess:
                 __name__,
                 [theirs.fileno(), arena.fd, *segments.values()],
                 {**os.environ, **environment},
-                list(dict.fromkeys([*surroundings.path, *sys.path])),
+                surroundings.path,
                 surroundings.folder if os.path.isdir(surroundings.folder) else None,
                 streams,
+                surroundings.python,
             )
         self.socket.sendall(pack((launch, dict(segments))))
         self._lifeline = self.socket.dup()

@@ -6,20 +6,21 @@ something twice does no harm. The supervisor holds a frame until its copy has la
 of a newer one.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-from ..memory.arena import Arena
+from ..memory.arena import Arena, Block
 from ..memory.codec import blocks_of
 from ..routing.runs import FrameRef, Indices
 
 _PARCEL_BYTES = 4 << 20
 
-Parcel = list[tuple[int, int, npt.NDArray[Any]]]
-"""Region, offset and bytes. Ray sends arrays without pickling their contents."""
+Parcel = list[tuple[int | None, int, int, npt.NDArray[Any]]]
+"""The serial number if the frame is oversize, region, offset and bytes."""
 
 
 class Want(NamedTuple):
@@ -28,6 +29,14 @@ class Want(NamedTuple):
     """Of the frame with all its blocks."""
     items: Indices | range
     about_bytes: int
+    oversize: bool
+
+
+class Unused(NamedTuple):
+    """A region, or one oversize frame in it. The pages of other frames stay, to be used again."""
+
+    region: int
+    serial: int | None = None
 
 
 def loads(wants: Iterable[Want]) -> Iterator[list[Want]]:
@@ -44,17 +53,34 @@ def loads(wants: Iterable[Want]) -> Iterator[list[Want]]:
 
 def gather(arena: Arena, wants: Iterable[Want]) -> Parcel:
     spans = set()
-    for (_, region, offset, length), size, items, _ in wants:
-        blocks = blocks_of(arena.view(region, offset, length), items)
-        if not all(0 < taken <= size for _, taken in blocks):
+    for want in wants:
+        serial, region, offset, length = want.frame
+        blocks = blocks_of(arena.view(region, offset, length), want.items)
+        if not all(0 < size <= want.size for _, size in blocks):
             raise ValueError("the frame has been reused, so this is a late repeat of a call")
-        spans |= {(region, *block) for block in ((offset, length), *blocks)}
+        spans |= {
+            (serial if want.oversize else None, region, *block) for block in ((offset, length), *blocks)
+        }
     return [
-        (region, offset, np.frombuffer(arena.view(region, offset, size), np.uint8))
-        for region, offset, size in spans
+        (tag, region, offset, np.frombuffer(arena.view(region, offset, size), np.uint8))
+        for tag, region, offset, size in spans
     ]
 
 
-def scatter(arena: Arena, parcel: Parcel) -> None:
-    for region, offset, data in parcel:
-        np.frombuffer(arena.view(region, offset, len(data)), np.uint8)[:] = data
+class Copies:
+    """What one host has of the others' frames."""
+
+    def __init__(self, arena: Arena) -> None:
+        self._arena = arena
+        self._oversize: dict[int, list[Block]] = {}
+
+    def store(self, parcels: Iterable[Parcel]) -> None:
+        for serial, region, offset, data in itertools.chain.from_iterable(parcels):
+            np.frombuffer(self._arena.view(region, offset, len(data)), np.uint8)[:] = data
+            if serial is not None:
+                self._oversize.setdefault(serial, []).append((offset, len(data)))
+
+    def discard(self, unused: Iterable[Unused]) -> None:
+        for region, serial in unused:
+            for block in [()] if serial is None else self._oversize.pop(serial, []):
+                self._arena.discard(region, *block)

@@ -10,20 +10,22 @@ import functools
 import itertools
 import socket
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ray.exceptions import RayError
 
-from ..errors import HostLost
+from headrace.storage import HeadraceError
+
 from ..memory.arena import Arena
 from ..processes.link import pack
 from ..processes.poller import Handoff, Peer
 from ..request_ids import RecentRequestIds, unique_request_id
 from ..routing.runs import Frame
 from .calls import Pickup, collect, insist
-from .parcels import Want, gather, scatter
+from .parcels import Copies, Unused, Want, gather
 
 _UNDER_WAY = 3
 """Deliveries to one host. What comes meanwhile is gathered into the next."""
@@ -45,15 +47,20 @@ class Route:
         self.calls: list[tuple[Any, ...]] = []
         """For the host's crew."""
 
-    def fetch(self, source: "Route", frame: Frame, items: Any) -> int:
+    def fetch(self, source: "Route", frame: Frame, items: Any, oversize: bool) -> int:
         """Have these items of another host's frame arrive before the next calls. Returns about how many bytes."""
-        serial, _, _, length = frame.ref
+        serial, region, _, length = frame.ref
         if not self._copied.add(serial) and frame.size == length:
             return 0
         self._held.append(frame)
+        if oversize:
+            weakref.finalize(frame, self.give_up, Unused(region, serial))
         size = length + max(0, frame.size - length) * len(items) // frame.count
-        self._wants.setdefault(source, []).append(Want(frame.ref, frame.size, items, size))
+        self._wants.setdefault(source, []).append(Want(frame.ref, frame.size, items, size, oversize))
         return size
+
+    def give_up(self, copy: Unused) -> None:
+        raise NotImplementedError
 
     def _launch(self, number: int, work: Callable[[dict["Route", list[Want]]], object]) -> None:
         self._under_way[number], wants, self._held, self._wants = self._held, self._wants, [], {}
@@ -71,15 +78,17 @@ class Away(Route):
     def __init__(self, name: str, actor: Any, arena: Arena, soon: Handoff, news: socket.socket) -> None:
         """What the host's process says is written to `news`."""
         super().__init__(name, actor, arena, soon)
-        self.unused: list[int] = []
-        """Regions of which it may hold copies that are of no more use."""
+        self._unused: list[Unused] = []
         threading.Thread(target=self._listen, args=(news,), daemon=True).start()
 
+    def give_up(self, copy: Unused) -> None:
+        self._unused.append(copy)
+
     def flush(self) -> None:
-        if (self.calls or self.unused) and len(self._under_way) < _UNDER_WAY:
+        if (self.calls or self._unused) and len(self._under_way) < _UNDER_WAY:
             number = next(self._numbers)
-            head = unique_request_id(), number, self.unused, pack(self.calls)
-            self.calls, self.unused = [], []
+            head = unique_request_id(), number, self._unused, pack(self.calls)
+            self.calls, self._unused = [], []
             self._launch(number, functools.partial(self._deliver, head))
 
     def _deliver(self, head: tuple[Any, ...], wants: dict[Route, list[Want]]) -> None:
@@ -95,12 +104,12 @@ class Away(Route):
     def _listen(self, news: socket.socket) -> None:
         with news, contextlib.suppress(OSError):
             try:
-                while True:
-                    call = functools.partial(self.actor.listen.remote, unique_request_id())
+                for number in itertools.count(1):
+                    call = functools.partial(self.actor.listen.remote, number)
                     if (data := insist(self.name, call)) is None:
                         return
                     news.sendall(data)
-            except HostLost as error:
+            except HeadraceError as error:
                 self._soon(functools.partial(_raise, error))
                 news.recv(1)  # the socket's end would tell of the loss too, but without the cause
 
@@ -110,10 +119,14 @@ class Home(Route):
 
     def __init__(self, name: str, actor: Any, arena: Arena, soon: Handoff) -> None:
         super().__init__(name, actor, arena, soon)
+        self._copies = Copies(arena)
         self.crew: Peer | None = None
         self.actions: list[Callable[[], object]] = []
         """To be done once the frames are here."""
         self._waiting: collections.deque[tuple[int, list[Callable[[], object]]]] = collections.deque()
+
+    def give_up(self, copy: Unused) -> None:
+        self._copies.discard([copy])
 
     def flush(self) -> None:
         if (self.calls or self.actions) and len(self._under_way) < _UNDER_WAY:
@@ -129,8 +142,7 @@ class Home(Route):
                 action()
 
     def _collect(self, wants: dict[Route, list[Want]]) -> None:
-        for parcel in collect(Pickup(source.name, source.actor, each) for source, each in wants.items()):
-            scatter(self._arena, parcel)
+        self._copies.store(collect(Pickup(source.name, source.actor, each) for source, each in wants.items()))
 
 
 def _raise(error: Exception) -> None:

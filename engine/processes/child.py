@@ -4,9 +4,11 @@ import contextlib
 import faulthandler
 import gc
 import os
+import select
 import signal
 import socket
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from typing import NoReturn
@@ -23,6 +25,7 @@ from .link import Link
 from .relay import divert
 from .stacks import answer_signals
 
+_WATCH_S = 0.1
 _IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 
@@ -44,16 +47,39 @@ def become_parent(*descriptors: int) -> Iterator[None]:
     except BaseException:
         traceback.print_exc()
     finally:
-        with contextlib.suppress(ChildProcessError):
-            while True:  # what is left has been adopted: steps' own children, which left their process group
-                if os.waitpid(-1, os.WNOHANG)[0] == 0:
-                    import psutil
+        _exit_with_descendants(status)
 
-                    for orphan in psutil.Process().children(recursive=True):
-                        with contextlib.suppress(psutil.NoSuchProcess):
-                            orphan.kill()
-                    os.waitpid(-1, 0)
-        os._exit(status)
+
+@contextlib.contextmanager
+def ending_with_caller(link: socket.socket, caller_pid: int) -> Iterator[None]:
+    """For a long wait inside a library: exit as soon as the caller hangs up or dies."""
+    over = threading.Event()
+
+    def watch() -> None:
+        hang_up = select.poll()
+        hang_up.register(link, select.POLLRDHUP)
+        while not over.wait(_WATCH_S):
+            if hang_up.poll(0) or os.getppid() != caller_pid:
+                _exit_with_descendants(0)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
+
+
+def _exit_with_descendants(status: int) -> NoReturn:
+    with contextlib.suppress(ChildProcessError):
+        while True:  # what is left has been adopted: steps' own children, which left their process group
+            if os.waitpid(-1, os.WNOHANG)[0] == 0:
+                import psutil
+
+                for orphan in psutil.Process().children(recursive=True):
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        orphan.kill()
+                os.waitpid(-1, 0)
+    os._exit(status)
 
 
 def run_child(

@@ -18,6 +18,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
+from headrace.storage import HeadraceError
 from headrace.storage.disk import status_of
 
 _STDOUT, _STDERR, _RECORD, _DUMP = range(4)
@@ -209,7 +210,13 @@ class Relay:
             logger = logging.getLogger(target)
             if logger.hasHandlers() or not was_handled:
                 logger.handle(logging.makeLogRecord(fields))
+        elif kind == _DUMP:  # the answer may have to wait for what this thread has yet to read
+            threading.Thread(target=self._show_dump, daemon=True).start()
         elif (stream := sys.stdout if kind == _STDOUT else sys.stderr) is not None:
-            stream.write(self._dump() + "\n" if kind == _DUMP else text)
+            stream.write(text)
             if "ipykernel" not in type(stream).__module__:  # which sends text by itself, and is slow to flush
                 stream.flush()
+
+    def _show_dump(self) -> None:
+        with contextlib.suppress(HeadraceError, OSError):  # the carrier has closed
+            self._deliver(_STDERR, self._dump() + "\n")

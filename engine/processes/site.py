@@ -24,7 +24,10 @@ class Site(Protocol):
         """Send the replica's mail, after the frames that it names. `peer` is for one in the caller's process."""
 
     def bring(self, runs: Iterable[Run], then: Callable[[], object]) -> None:
-        """Make these readable by the caller. `then` comes after all that was delivered to the caller before."""
+        """Make these readable by the caller."""
+
+    def drain(self, then: Callable[[], object]) -> None:
+        """Pass on all that has been delivered to the caller, or printed."""
 
     def flush(self) -> None:
         """At the end of each turn of the event loop."""
@@ -40,6 +43,9 @@ class OneMachine(Crew):
             peer.write(pack_messages(replica.mail))
 
     def bring(self, runs: Iterable[Run], then: Callable[[], object]) -> None:
+        then()
+
+    def drain(self, then: Callable[[], object]) -> None:
         then()
 
     def flush(self) -> None:

@@ -23,7 +23,7 @@ from ..messages import Begin, Close, Closed, Restarted
 from ..routing.replica import Replica
 from ..routing.restarts import Death, Record
 from ..routing.router import Router
-from .child import become_parent
+from .child import become_parent, ending_with_caller
 from .control import Control
 from .crew import Exit
 from .link import Link, pack, pack_messages, unpack_messages
@@ -65,9 +65,13 @@ class Supervisor:
         if brief.cluster is None:
             self.site = OneMachine(brief.launch, arena, poller, output, self)
         else:
-            from ..cluster.site import Cluster
+            with ending_with_caller(link, brief.caller_pid):
+                from ..cluster.deployment import Deployment
+                from ..cluster.site import Cluster
 
-            self.site = Cluster(brief, router, arena, poller, output, self)
+                deployment = Deployment(brief, brief.cluster, arena)
+            self.site = Cluster(deployment, router, arena, poller, output, self)
+            self._caller.write(pack(None))  # the caller waits for this
 
     def run(self, questions: socket.socket) -> None:
         router, site = self._router, self.site
@@ -91,7 +95,7 @@ class Supervisor:
                     replica.mail.clear()
             router.mailed.clear()
             if self._closing and not self._alive:
-                site.bring((), self._take_leave)
+                site.drain(self._take_leave)
             site.flush()
             control.sampler.turned()
         self._close_trace()

@@ -37,7 +37,7 @@ class Region:
 
 
 class Frame:
-    __slots__ = ("count", "groups", "ref", "region", "size")
+    __slots__ = ("__weakref__", "count", "groups", "ref", "region", "size")
 
     def __init__(
         self, region: Region, offset: int, length: int, size: int, count: int, groups: Sequence[bytes] = ()

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import psutil
 import pytest
 from support import ROOT, SHARED, Gate, collect, finished, is_gone, python, script, wait_until
 
-from headrace.engine import Carrier, GraphError, HostLost, read_checkpoint, share
+from headrace.engine import Carrier, GraphError, HostLost, StatusError, read_checkpoint, share
 from headrace.nodes import FileSink, Map, Source, WriteJsonl
 from headrace.storage import AttributeStore
 
@@ -23,10 +24,13 @@ def whole_cluster(hosts):
     hosts.restore()
 
 
+def arena(pid):
+    paths = [path for path in Path(f"/proc/{pid}/fd").iterdir() if path.exists()]
+    return next(path.stat() for path in paths if os.readlink(path).startswith("/memfd:headrace "))
+
+
 def arena_inode():
-    paths = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
-    [inode] = {path.stat().st_ino for path in paths if os.readlink(path).startswith("/memfd:headrace ")}
-    return inode
+    return arena("self").st_ino
 
 
 def sign(item):
@@ -67,6 +71,49 @@ def test_edges_cross_hosts_through_ray_and_stay_in_shared_memory_within_one(host
             python("-c", "import ray; ray.init(); print(sorted(ray.available_resources().items()))")
         )
         assert "('GPU', 1.0)" in out and "'CPU'" not in out
+
+
+def test_copies_of_oversize_items_are_given_back(tmp_path):
+    flow = Source([40 << 20] * 2) | Map(lambda size: np.ones(size, np.uint8), where="zone=east")
+    sums = flow | Map(np.sum, where="zone=west", name="far") | WriteJsonl(tmp_path)
+    with Carrier(flow, sums, memory=16 << 20) as carrier:
+        assert [array.sum() for array in carrier] == [40 << 20] * 2
+        for pid in (os.getpid(), *carrier.pids()["far"]):
+            wait_until(lambda pid=pid: arena(pid).st_blocks * 512 < 20 << 20, "the pages to be given back")
+
+
+def test_the_callers_ray_session_and_runtime_environment_hold_on_every_host(tmp_path):
+    (tmp_path / "library").mkdir()
+    script(tmp_path / "library", "NAME = 'shipped'", "extra.py")
+    text = """
+        import os, ray
+        from headrace.engine import Carrier
+        from headrace.nodes import Map, Source
+
+        def look(seen):
+            return [*seen, (os.environ["COLOUR"], __import__("extra").NAME)]
+
+        shipped = {"env_vars": {"COLOUR": "red"}, "working_dir": "library"}
+        ray.init(os.environ.pop("RAY_ADDRESS"), runtime_env=shipped)
+        flow = Source([[]]) | Map(look, where="zone=home") | Map(look, where="zone=east")
+        print(*Carrier(flow, executor="ray"))
+    """
+    status, out, err = finished(python(script(tmp_path, text), cwd=tmp_path))
+    assert (status, out) == (0, f"{[('red', 'shipped')] * 2}\n"), err
+
+
+def test_a_cluster_that_is_not_there_and_one_that_never_answers(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = "{}:{}".format(*silent.getsockname())
+        script(tmp_path, "from headrace.nodes import Source; flow = Source([1])")
+        job = python(
+            ROOT / "scripts/launch.py", "job.py", "--executor", "ray", "--address", address, cwd=tmp_path
+        )
+        silent.accept()[0].close()
+        job.send_signal(signal.SIGINT)
+        assert finished(job) == (130, "", "Stopped.\n")
+    with pytest.raises(StatusError, match=f"cannot join the Ray cluster at {address}.*refused"):
+        collect(Source([1]), address=address)
 
 
 def test_a_constraint_that_no_host_meets():
@@ -110,6 +157,23 @@ def test_a_loop_ends_with_the_host_and_the_next_pass_runs_without_it(hosts):
         wait_until(lambda: all(map(is_gone, pids)), "the lost host's processes to end")
         assert next(iter(carrier)) == 0
         assert lost not in carrier.stats()["Map(abs)"].hosts
+
+
+def test_a_host_is_lost_long_before_a_checkpoint_is_due(hosts, tmp_path):
+    flow = (
+        Source(range(1000))
+        | Gate(tmp_path, [500]).with_options(where="zone!=home")
+        | WriteJsonl(tmp_path / "out")
+    )
+    with (
+        ThreadPoolExecutor() as pool,
+        Carrier(flow, checkpoint=tmp_path / "state", checkpoint_every=600) as carrier,
+    ):
+        running = pool.submit(carrier.run)
+        wait_until((tmp_path / "500").exists)
+        hosts.remove(hosts.zone_of(*carrier.pids()["gate"]))
+        assert running.result().resumed
+    assert lines(tmp_path / "out") == b"".join(b"%d\n" % n for n in range(1000))
 
 
 class WriteWithAttempt(FileSink):
