@@ -148,8 +148,9 @@ def reading(repeats: int, count: int = 1_000_000) -> None:
                 lambda db: {h for (h,) in db.execute(scan)},
             ),
         ):
+            rounds = repeats * (15 if row == "one host" else 1)
             asks = {"AttributeStore": partial(ours, our_query), "SQLite": partial(theirs, their_query)}
-            medians = alternate({name: partial(reopen, ask) for name, ask in asks.items()}, repeats)
+            medians = alternate({name: partial(reopen, ask) for name, ask in asks.items()}, rounds)
             show(f"attributes, reopening 1M and asking for {row}", "ms", medians, lower_is_better=True)
         contenders = {"LookupAttributes": graph_lookups, "SQLite in a loop": partial(theirs, sqlite_lookups)}
         show("attributes, lookups among 1M", "items/s", alternate(contenders, repeats))

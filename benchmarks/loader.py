@@ -85,6 +85,7 @@ def main(repeats: int) -> None:
         for workers in 2, 0:
             row = f"rows of 20 floats in a {kind.__name__}, batches of 64, num_workers={workers}"
             compare(row, kind(*tensors), 64, workers, repeats)
+    compare("the same Rows one by one, num_workers=0", Rows(*(t[:5000] for t in tensors)), 1, 0, repeats)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from headrace.storage import Attribute, AttributeStore, Code, StatusError, table_file
@@ -299,6 +300,14 @@ def test_a_closed_store_that_was_cut_short_is_refused(tmp_path):
     with pytest.raises(StatusError) as caught:
         AttributeStore(tmp_path)
     assert caught.value.code == Code.DATA_LOSS
+
+
+def test_a_closed_store_holds_no_file_open(store):
+    store.add({"h1": GPU})
+    with AttributeStore(store.directory) as reader:
+        assert reader.attributes("h1") == {GPU}
+    store.close()
+    assert not [file for file in psutil.Process().open_files() if file.path.startswith(str(store.directory))]
 
 
 def test_a_store_that_is_dropped_unclosed_frees_its_lock(tmp_path):

@@ -96,6 +96,13 @@ def test_checkpoints_are_private_and_only_the_last_is_kept(tmp_path):
     assert not any(path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir()))
 
 
+def test_a_checkpoint_of_the_first_format_still_loads(tmp_path):
+    written = "686561647261636501000000d7f94595ec3f71410500000000000000e79b168c7361766564d7f94595ec3f7141"
+    (tmp_path / "checkpoint.journal").write_bytes(bytes.fromhex(written))
+    with contextlib.closing(CheckpointStore(tmp_path)) as store:
+        assert store.load() == b"saved"
+
+
 def test_an_open_folder_is_made_private_unless_it_has_other_uses(tmp_path):
     tmp_path.chmod(0o777)
     CheckpointStore(tmp_path).close()
