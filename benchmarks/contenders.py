@@ -61,6 +61,15 @@ def headrace_fused(row: str, chunk: int, count: int) -> Passes:
         yield carrier.__iter__
 
 
+def headrace_whole(row: str, chunk: int, count: int) -> Passes:
+    """The peers' own function, which makes a whole batch."""
+    from headrace.engine import Carrier
+    from headrace.nodes import Map, Source
+
+    with Carrier(Source(range(count)) | Map(workloads.stage_batch, workers=WORKERS)) as carrier:
+        yield carrier.__iter__
+
+
 def headrace_in_place(row: str, chunk: int, count: int) -> Passes:
     from headrace.engine import Carrier, empty
     from headrace.nodes import Map, Source

@@ -22,7 +22,10 @@ _OTHERS = {
     "big": {"headrace_in_place": "Headrace, empty and borrowed"},
     "cpu": {"one_process": "one process"},
     "uneven": {"one_process": "one process"},
-    "stages": {"headrace_fused": "Headrace, with Fuse"},
+    "stages": {
+        "headrace_fused": "Headrace, with Fuse",
+        "headrace_whole": "Headrace, with the peers' function",
+    },
 }
 _PASS_S = 2.0
 _CHECKED_SHARE = 10

@@ -295,7 +295,7 @@ CASES: dict[str, Callable[[int], str]] = {
     "way: inline, image": _inline(image, 2000),
     "way: command": _command,
     "tenfold: tiny": functools.partial(_tenfold, _tiny, 400_000),
-    "tenfold: images in batches": functools.partial(_tenfold, functools.partial(_batched, image), 1000),
+    "tenfold: images in batches": functools.partial(_tenfold, functools.partial(_batched, image), 2000),
     "tenfold: keyed Scan": functools.partial(_tenfold, lambda count: _keyed(2, count).flow, 150_000),
     "limit: tiny": functools.partial(_limits, _batched(tiny, 500_000, collate=False), 500_000),
     "limit: image": functools.partial(_limits, _batched(image, 3200), 3200),

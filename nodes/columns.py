@@ -35,7 +35,7 @@ class Columns(Mapping[str, npt.NDArray[Any]]):
 
     def rows(self) -> list[dict[str, Any]]:
         """A dict for each row, with Python values for one-dimensional columns."""
-        return list(Rows(list(self._arrays), list(self._arrays.values())))
+        return to_rows(list(self), [a.tolist() if _has_python_values(a) else a for a in self.values()])
 
     def __getitem__(self, name: str) -> npt.NDArray[Any]:
         return self._arrays[name]
@@ -76,12 +76,18 @@ class Rows(Sequence[dict[str, Any]]):
         return next(iter(self[range(len(self))[places] :][:1]))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return iter(to_rows(self._names, list(map(_values, self._columns))))
+        return iter(to_rows(self._names, list(map(_own_values, self._columns))))
 
 
-def _values(column: Any) -> Any:
-    is_plain = isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype.kind not in "mM"
-    return column.tolist() if is_plain else column
+def _has_python_values(array: npt.NDArray[Any]) -> bool:
+    return array.ndim == 1 and array.dtype.kind not in "mM"
+
+
+def _own_values(column: Any) -> Any:
+    """Copies, because a view that is kept would keep the whole column in memory."""
+    if not isinstance(column, np.ndarray):
+        return column
+    return column.tolist() if _has_python_values(column) else [value.copy() for value in column]
 
 
 def in_bulk(array: object) -> bool:

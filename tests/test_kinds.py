@@ -208,3 +208,16 @@ def test_fused_draws_differ_and_do_not_depend_on_workers():
     draws = run(Source(range(50)) | Fuse(chain))
     assert len(set(draws)) == 100
     assert draws == run(Source(range(50)) | Fuse(chain, workers=3))
+
+
+def test_a_batch_is_snapshotted_only_while_it_is_empty():
+    held = []
+
+    class Watched(Batch):
+        def snapshot(self):
+            held.append(len(state := super().snapshot()))
+            return state
+
+    flow = Source(range(200)) | Map(lambda n: np.full(1 << 20, n, "u1")) | Watched(7, collate=True)
+    assert collect(flow | Map(len), inline=True) == [7] * 28 + [4]
+    assert len(held) > 2 and not any(held)

@@ -16,7 +16,7 @@ from support import collect, edge_memory_bytes, wait_until
 
 from headrace.engine import Carrier, Many, empty, share
 from headrace.engine.memory.keys import group_of
-from headrace.nodes import Batch, FlatMap, Map, Source, Zip
+from headrace.nodes import Batch, Columns, FlatMap, Map, Source, Unbatch, Zip
 
 Point = collections.namedtuple("Point", "x y")
 
@@ -318,3 +318,28 @@ def test_many_takes_any_sequence(options):
 
     got = collect(Source([0]) | FlatMap(bulks) | Map(lambda x: x, **options), inline=True)
     assert_same(got, [each for out in bulks(0) for each in (out.items if type(out) is Many else [out])])
+
+
+def test_rows_that_cross_in_bulk_own_their_memory():
+    grid = np.asfortranarray(np.arange(3000).reshape(-1, 3))
+    times = np.arange(1000).astype("datetime64[s]")
+    columns = Columns(grid=grid, n=grid[:, 0], time=times)
+    arrays, dicts = (collect(Source([batch]) | Unbatch(), inline=True) for batch in (grid, columns))
+    assert_same(arrays, list(grid))
+    assert_same(dicts, columns.rows())
+    assert all(row.flags.owndata for row in [*arrays, *(item["grid"] for item in dicts)])
+
+
+def test_a_sequence_whose_slices_are_short_is_an_error():
+    class Lossy(list):
+        def __getitem__(self, places):
+            return Lossy(super().__getitem__(places))
+
+        def __iter__(self):
+            return iter(super().__getitem__(slice(1, None)))
+
+        def __reduce__(self):
+            return Lossy, (self.copy(),)
+
+    with pytest.raises(ValueError, match="from a Lossy gave"):
+        collect(Source([0]) | FlatMap(lambda _: [Many(Lossy(range(10)))]), inline=True)

@@ -143,7 +143,7 @@ class Encoder:
         _running.encoder = None
 
     def empty(self, shape: int | Sequence[int], dtype: np.dtype[Any]) -> npt.NDArray[Any]:
-        size = np.broadcast_to(0, shape).size * dtype.itemsize
+        size = int(np.multiply.reduce(shape, axis=None)) * dtype.itemsize
         if size < LARGE_BYTES or dtype.hasobject:
             return np.empty(shape, dtype)
         with self.lock:

@@ -16,7 +16,8 @@ from .shapes import ATOM, compiled
 
 ITEMS_AT_ONCE = 256
 """To make more before they are used would overflow the CPU's cache, and keep the garbage collector busy."""
-_CACHED_FRAMES = 64
+_OLD_FRAMES = 4
+"""Partly read frames that are kept from earlier tasks, for inputs that take turns. Most are never needed again."""
 
 Items = tuple[Iterator[Any], bool]
 """The items, and whether any is sealed: such a one may be large, and may fail or crash when its turn comes."""
@@ -67,9 +68,14 @@ def _from_bulks(bulks: list[tuple[int, int, Sequence[Any]]], first: int, last: i
                     raise ValueError(
                         f"a slice of {count} from a {type(sequence).__name__} gave {len(piece)} items"
                     )
-                yield piece
+                yield [row.copy() for row in piece] if _gives_views(sequence) else piece
 
     return itertools.chain.from_iterable(pieces())
+
+
+def _gives_views(sequence: object) -> bool:
+    """A view that its receiver kept would keep the whole bulk in memory."""
+    return isinstance(sequence, np.ndarray) and (sequence.ndim > 1 or sequence.dtype.kind == "V")
 
 
 class Decoder:
@@ -84,6 +90,9 @@ class Decoder:
         return self.open(columns, borrow, first)[0]
 
     def open(self, columns: Sequence[Selection], borrow: bool = False, first: int = 0) -> Items:
+        needed = {frame[0] for frames, _, _ in columns for frame in frames}
+        for serial in [serial for serial in self._partly_read if serial not in needed][:-_OLD_FRAMES]:
+            del self._partly_read[serial]
         if len(columns) == 1:
             return self._read(columns[0], borrow, first)
         streams, sealed = zip(*[self._read(column, borrow, first) for column in columns], strict=True)
@@ -109,8 +118,6 @@ class Decoder:
         if loaded is None or index[0] < unread_from:
             loaded = _Frame(self._arena.view(region, offset, length), self._classes)
         if index[-1] + 1 < loaded.size:
-            if len(self._partly_read) >= _CACHED_FRAMES:
-                del self._partly_read[next(iter(self._partly_read))]
             self._partly_read[serial] = loaded, index[-1] + 1
         return loaded.items(index, functools.partial(self._unseal, region, borrow)), bool(loaded.sealed)
 

@@ -164,11 +164,11 @@ class _Code:
         self._mutable = collections.defaultdict[type, list[str]](list)
         self._variables = (f"v{number}" for number in itertools.count())
         self.item = self._visit(shape, "item")
-        for same_kind in self._mutable.values():  # a pickle keeps shared parts shared, and rows would not
-            if len(same_kind) > 1:
-                self._require(
-                    f"len({{{', '.join(f'id({each})' for each in same_kind)}}}) == {len(same_kind)}"
-                )
+        for alike in self._mutable.values():  # a pickle keeps shared parts shared, and rows would not
+            if len(alike) == 2:
+                self._require(" is not ".join(alike))
+            elif len(alike) > 2:
+                self._require(f"len({{{', '.join(f'id({each})' for each in alike)}}}) == {len(alike)}")
 
     def _visit(self, shape: Shape, value: str) -> str:
         """Add the checks and leaves for the variable `value`. Return the expression that builds it again."""

@@ -2,7 +2,7 @@
 
 from .tasks import Part
 
-_TASK_S = 0.010
+_TASK_S = 0.016
 """Long enough that the round trip through the router costs about one percent."""
 _TASK_BYTES = 8 << 20
 """Larger tasks save little more of the router's time, and fall out of the CPU's cache."""

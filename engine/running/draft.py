@@ -75,10 +75,8 @@ class Draft:
             self.block_bytes += sealed.size
         self.items.append(sealed.record)
 
-    def add_bulk(self, items: Any) -> int:
+    def add_bulk(self, items: Sequence[Any]) -> int:
         """Take a sequence as one value, which the reader will iterate over. Needs the shape ATOM. Returns its size."""
-        if type(items) in (np.ndarray, np.memmap):
-            items = np.ascontiguousarray(items)  # and so are its rows
         data, start = self._encoder.classes.dumps(items), len(self.items) - self.sent
         self._bulks.append((start, start + len(items), data))
         self.items.extend(items if self._reader_keys else [None] * len(items))
