@@ -47,7 +47,7 @@ class ReadTFRecord(StreamReader):
             runs = [records[a + 1 : b] for a, b in itertools.pairwise([-1, *bad, size])] if bad else [records]
             for run, index in itertools.zip_longest(runs, bad):
                 if not self.batch_size:
-                    yield Many(run.tolist())
+                    yield Many(run)
                 if index is not None:
                     cause = "the record there does not match its checksum"
                     yield Reject(records[index], damaged(block.name, block.offset_of(first + index), cause))

@@ -25,9 +25,11 @@ class FeatureRows(Sequence[dict[str, Any]]):
         return self.size
 
     def __getitem__(self, index: Any) -> Any:
-        if not isinstance(index, slice):
-            return list(self)[index]
-        return FeatureRows(self.places, [block[index] for block in self.blocks], len(range(self.size)[index]))
+        picked = range(self.size)[index]
+        if not isinstance(picked, int):
+            return FeatureRows(self.places, [block[index] for block in self.blocks], len(picked))
+        streams = [_values(block[picked : picked + 1]) for block in self.blocks]
+        return {name: next(streams[place]) for name, place in self.places.items()}
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         if not self.places:
