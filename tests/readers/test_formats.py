@@ -407,3 +407,10 @@ def test_rows_arrive_plain_however_the_next_node_takes_them(save, options):
         (ReadLines(path), lines),
     ):
         assert repr(read(reader | Map(lambda row: row, **options))) == repr(expected)
+
+
+@pytest.mark.parametrize("kind", [ReadLines, ReadJsonl])
+def test_skipping_does_not_garble_a_file_of_another_encoding(tmp_path, kind):
+    (tmp_path / "wide").write_text("1\n2\n", "utf-16")
+    with pytest.raises(StatusError, match="wide, line 1.*encoding='utf-16'"):
+        collect(kind(tmp_path / "wide", on_error="skip"), inline=True)
