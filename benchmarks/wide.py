@@ -82,6 +82,12 @@ def bumped(times: int, index: int) -> dict[str, Any]:
     return item
 
 
+def nap(index: int) -> int:
+    """Stands in for work on a core of its own."""
+    time.sleep(0.004)
+    return index
+
+
 def user(item: dict[str, Any]) -> int:
     return item["id"] % 1000
 
@@ -242,7 +248,7 @@ def _tenfold(build: Callable[[int], Flow[Any]], count: int, repeats: int) -> str
 
 
 def _limits(flow: Flow[Any], count: int, repeats: int) -> str:
-    """The rate at which each process that there is only one of would have its core busy."""
+    """The rate that is reached, and that at which each process that there is only one of would have its core busy."""
 
     def cpu_s(process: psutil.Process) -> float:
         return int(Path(f"/proc/{process.pid}/schedstat").read_text().split()[0]) / 1e9
@@ -251,9 +257,11 @@ def _limits(flow: Flow[Any], count: int, repeats: int) -> str:
         _warm_up(carrier)
         single = {name: group[0] for name, group in _processes(carrier).items() if len(group) == 1}
         before = {name: cpu_s(process) for name, process in single.items()}
-        _time(carrier.__iter__)
+        elapsed_s, _ = _time(carrier.__iter__)
         rates = {name: count / (cpu_s(process) - before[name]) for name, process in single.items()}
-    return "items/s: " + ", ".join(f"{name} {rate:,.0f}" for name, rate in rates.items())
+    return f"{count / elapsed_s:>12,.0f}/s of: " + ", ".join(
+        f"{name} {rate:,.0f}" for name, rate in rates.items()
+    )
 
 
 def _batched(make: Callable[[int], Any], count: int, collate: bool = True) -> Flow[Any]:
@@ -299,7 +307,7 @@ CASES: dict[str, Callable[[int], str]] = {
     "tenfold: keyed Scan": functools.partial(_tenfold, lambda count: _keyed(2, count).flow, 150_000),
     "limit: tiny": functools.partial(_limits, _batched(tiny, 500_000, collate=False), 500_000),
     "limit: image": functools.partial(_limits, _batched(image, 3200), 3200),
-    "limit: cpu": functools.partial(_limits, _batched(cpu, 800), 800),
+    "limit: 64 workers that wait 4 ms": functools.partial(_limits, _mapped(nap, 16_000, 64).flow, 16_000),
 }
 
 

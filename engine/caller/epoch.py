@@ -11,6 +11,7 @@ from headrace.storage import HeadraceError
 from ..errors import WorkerDied
 from ..failure import Failure
 from ..memory.decoder import ITEMS_AT_ONCE, Decoder
+from ..memory.spares import Spares
 from ..messages import DONE, WORK, Began, Begin, Ended, Message, Order, Pause, Published
 from ..pickling import Classes
 from ..routing.edge import Error
@@ -68,7 +69,7 @@ class Epoch:
 
     def items(self, borrow: bool, owner: object) -> Iterator[Any]:
         """The loop keeps `owner` alive."""
-        decoder = Decoder(self._session.arena, self._classes)
+        decoder = Decoder(self._session.arena, self._classes, Spares())
         try:
             while not self.ended:
                 for message in self.poll(None):

@@ -13,6 +13,7 @@ from ..routing.runs import FrameRef, Selection
 from .arena import Arena
 from .codec import BYTES, PICKLE
 from .shapes import ATOM, compiled
+from .spares import LEAST_BYTES, Spares
 
 ITEMS_AT_ONCE = 256
 """To make more before they are used would overflow the CPU's cache, and keep the garbage collector busy."""
@@ -81,9 +82,10 @@ def _gives_views(sequence: object) -> bool:
 class Decoder:
     """Reads the items of a task. They are made one at a time, so that each is used while it is in the CPU's cache."""
 
-    def __init__(self, arena: Arena, classes: Classes) -> None:
+    def __init__(self, arena: Arena, classes: Classes, spares: Spares | None = None) -> None:
         self._arena = arena
         self._classes = classes
+        self._spares = spares
         self._partly_read: dict[int, tuple[_Frame, int]] = {}
 
     def read(self, columns: Sequence[Selection], borrow: bool = False, first: int = 0) -> Iterator[Any]:
@@ -130,10 +132,14 @@ class Decoder:
         if form == BYTES:
             return bytes(self._arena.view(region, record[1], record[2]))
         _, where, size, shape, dtype, order = record
+        if size >= LEAST_BYTES and self._spares is not None:
+            return np.ndarray(shape, dtype, self._buffer(region, where, size, borrow), 0, None, order)
         buffer = where if type(where) is bytes else self._arena.view(region, where, size).toreadonly()
         array: npt.NDArray[Any] = np.ndarray(shape, dtype, buffer, 0, None, order)
         return array if borrow else array.copy(order)
 
     def _buffer(self, region: int, offset: int, size: int, borrow: bool) -> npt.NDArray[np.uint8]:
         view = np.frombuffer(self._arena.view(region, offset, size).toreadonly(), np.uint8)
-        return view if borrow else view.copy()
+        if borrow:
+            return view
+        return view.copy() if self._spares is None or size < LEAST_BYTES else self._spares.copy(view)
