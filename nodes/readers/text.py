@@ -98,9 +98,10 @@ class TextReader(StreamReader):
         if len(block.data) < len(codecs.BOM_UTF8) and not final:
             return None
         try:
-            codecs.utf_8_decode(block.data[:2])
-        except UnicodeDecodeError:  # the whole file is wrong, and skipping its first line would hide that
-            raise StatusError(Code.INVALID_ARGUMENT, f"{block.name}, line 1: it {NOT_UTF8}") from None
+            codecs.utf_8_decode(block.data.partition(b"\n")[0])
+        except UnicodeDecodeError:
+            if 0 in block.data:  # then the whole file is wrong, and skipping its first line would hide that
+                raise StatusError(Code.INVALID_ARGUMENT, f"{block.name}, line 1: it {NOT_UTF8}") from None
         return (), len(codecs.BOM_UTF8) if block.data.startswith(codecs.BOM_UTF8) else 0, 0
 
     def scan(self, block: Block, final: bool) -> Scan:

@@ -332,3 +332,8 @@ def test_a_row_may_look_like_the_header(save):
     assert read(save("word\nword\n")) == [{"word": "word"}]
     assert read(save("a,b\naa,b\n")) == [{"a": "aa", "b": "b"}]
     assert read(save("a,b\na,b\n"), names=["a", "b"], skip_lines=1) == [{"a": "a", "b": "b"}]
+
+
+@pytest.mark.parametrize("options", [{}, {"skip_lines": 1}])
+def test_a_title_need_not_be_utf_8(save, options):
+    assert read(save("Übersicht\na,b\n1,2\n".encode("cp1252")), **options) == [{"a": "1", "b": "2"}]

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import math
+import zipfile
 import zlib
 
 import numpy as np
@@ -412,5 +413,16 @@ def test_rows_arrive_plain_however_the_next_node_takes_them(save, options):
 @pytest.mark.parametrize("kind", [ReadLines, ReadJsonl])
 def test_skipping_does_not_garble_a_file_of_another_encoding(tmp_path, kind):
     (tmp_path / "wide").write_text("1\n2\n", "utf-16")
-    with pytest.raises(StatusError, match="wide, line 1.*encoding='utf-16'"):
+    with pytest.raises(StatusError, match=r"wide, line 1.*encoding='utf-16'"):
         collect(kind(tmp_path / "wide", on_error="skip"), inline=True)
+
+
+def test_skipping_does_not_garble_an_archive(tmp_path):
+    with zipfile.ZipFile(tmp_path / "packed", "w") as archive:
+        archive.writestr(zipfile.ZipInfo("lines"), "1\n2\n3\n")
+    with pytest.raises(StatusError, match=r"packed, line 1.*not UTF-8"):
+        collect(ReadJsonl(tmp_path / "packed", on_error="skip"), inline=True)
+
+
+def test_a_bad_first_byte_spoils_only_its_line(save):
+    assert read(ReadLines(save(b"\xdcber\nsound\n"), on_error="skip")) == ["sound"]
