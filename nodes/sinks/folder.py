@@ -163,7 +163,9 @@ class OutputFolder:
         if not self._job.attempt:
             os.truncate(spool, length)
             return
-        copy = shutil.copyfile(spool, self._staging / "copying")
+        copy = self._staging / "copying"
+        copy.unlink(missing_ok=True)  # an earlier attempt may still be writing to it
+        shutil.copyfile(spool, copy)
         os.truncate(copy, length)
         _sync_file(copy)
         copy.rename(spool)

@@ -148,3 +148,18 @@ def test_a_claim_that_was_cut_short_can_be_repeated(tmp_path, monkeypatch, renam
         end(new)
         job.finished = True
     assert files(out) == unbroken(jsonl, tmp_path / "calm", 5)
+
+
+def test_an_old_sink_that_was_copying_its_spool_changes_nothing(tmp_path):
+    out = tmp_path / "out"
+    with jsonl(out).claim(attempt(0)), contextlib.closing(started(jsonl(out), attempt(0))) as old:
+        state = write(old, range(5))
+    with jsonl(out).claim(attempt(1)):
+        unfinished_copy = (out / ".headrace-ab.1/copying").open("wb")
+    job = attempt(2)
+    with jsonl(out).claim(job), contextlib.closing(started(jsonl(out), job, state)) as new:
+        with unfinished_copy:
+            unfinished_copy.write(b"late")
+        end(new)
+        job.finished = True
+    assert files(out) == unbroken(jsonl, tmp_path / "calm", 5)
