@@ -39,7 +39,8 @@ class FeatureRows(Sequence[dict[str, Any]]):
 
 
 def _values(block: Block) -> Iterator[Any]:
+    """Copies, because a view that is kept would keep the whole block in memory."""
     if isinstance(block, list):
         return iter(block)
     records, features, *shape = block.shape
-    return iter(block.reshape(records * features, *shape)) if shape else block.flat
+    return (value.copy() for value in block.reshape(records * features, *shape)) if shape else block.flat

@@ -139,3 +139,9 @@ def test_single_records_keep_the_order_of_a_specification_that_mixes_forms():
     assert repr([{name: value.tolist() for name, value in row.items()} for row in parsed]) == repr(rows)
     assert parsed[-1]["v"].flags.writeable
     assert collect(Source(records) | ParseExample({}), inline=True) == [{}] * 600
+
+
+def test_a_row_that_is_kept_does_not_hold_the_other_rows():
+    records = [encode_example({"v": [n] * 8}) for n in range(600)]
+    for row in collect(Source(records) | ParseExample({"v": FixedLen(8, "int64")}), inline=True):
+        assert row["v"].base is None
