@@ -527,6 +527,7 @@ def test_same_as_dataloader(tmp_path):
             (table, dict(batch_sampler=[[-1, 3, 3], [slice(2), slice(2, 4)], [True]])),
             (data.Subset(table, [5, 1, 2]), dict(batch_size=2)),
             (table, dict(batch_size=4, collate_fn=list)),
+            (data.TensorDataset(torch.nested.nested_tensor(list(torch.rand(3, 2)))), dict(batch_size=2)),
             (Items(), dict(batch_size=4, num_workers=2)),
             (Items(), dict(batch_size=None, pin_memory=True)),
             (data.Subset(Items(), [5, 1, 2]), dict(batch_size=2, drop_last=True)),

@@ -66,12 +66,14 @@ class Recipe:
 
 def _gather(dataset: Any, indices: Any, collate: Callable[[Any], Any]) -> list[Any] | None:
     """The batch of a plain `TensorDataset`, or of a `Subset` of one, without taking it apart into rows first."""
-    data = sys.modules["torch.utils.data"]
+    torch, data = sys.modules["torch"], sys.modules["torch.utils.data"]
     whole = dataset.dataset if type(dataset) is data.Subset else dataset
     if type(whole) is not data.TensorDataset or collate is not data.default_collate:
+        return None
+    if any(type(tensor) is not torch.Tensor or tensor.is_nested for tensor in whole.tensors):
         return None
     rows = list(indices) if whole is dataset else [dataset.indices[index] for index in indices]
     if set(map(type, rows)) != {int}:
         return None
-    picks = sys.modules["torch"].tensor(rows, device="cpu")
+    picks = torch.tensor(rows, device="cpu")
     return [tensor[picks].contiguous() for tensor in whole.tensors]
