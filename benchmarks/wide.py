@@ -275,7 +275,7 @@ CASES: dict[str, Callable[[int], str]] = {
     "item: array of 100 bytes": _mapped(functools.partial(array, 100), 40_000),
     "item: array of 10 kB": _mapped(functools.partial(array, 10_000), 10_000),
     "item: array of 1 MB": _mapped(functools.partial(array, 1_000_000), 200),
-    "item: array of 100 MB": _mapped(functools.partial(array, 100_000_000), 2),
+    "item: array of 100 MB": _mapped(functools.partial(array, 100_000_000), 4),
     "item: string": _mapped(text, 400_000),
     "item: dataclass": _mapped(row, 100_000),
     "item: nested dict": _mapped(nested, 100_000),
