@@ -201,6 +201,7 @@ def locked():
         (lambda s: s | Map(int, gpus=1, name="model"), "'model' cannot have its GPUs"),
     ],
 )
+@pytest.mark.one_machine
 def test_a_wrong_graph_is_refused_before_anything_starts(build, message, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(GraphError, match=message):

@@ -181,6 +181,7 @@ def test_a_new_epoch_does_not_wait_for_a_call_of_the_last(tmp_path):
             next(items)
 
 
+@pytest.mark.one_machine
 def test_taking_one_item_of_a_flow_again_and_again():
     flow = Source(itertools.count) | Map(str, workers=2)
     assert [next(iter(flow)) for _ in range(50)] == ["0"] * 50
@@ -224,6 +225,7 @@ def test_setup_builds_once_in_each_interceptor(tmp_path):
         assert sorted(map(int, os.listdir(tmp_path))) == sorted(carrier.pids()["model"])
 
 
+@pytest.mark.one_machine
 def test_each_replica_has_its_own_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7,9")
 
@@ -235,6 +237,7 @@ def test_each_replica_has_its_own_gpus(monkeypatch):
     assert {item[1:] for item in got} == {("4,5", "9"), ("6,7", "9")}
 
 
+@pytest.mark.one_machine
 def test_threads_fit_the_quota_and_the_users_settings_win(monkeypatch):
     def threads(workers):
         read = Map(

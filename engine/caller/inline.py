@@ -21,7 +21,7 @@ from ..routing.router import Router
 from ..running.instances import Generators, load_generators, save_generators
 from ..running.interceptor import Interceptor
 from ..stats import BUSY, FINISHED, Sample
-from ..watching.activity import Meter
+from ..watching.activity import Meter, counts
 
 
 class InlineSession:
@@ -146,7 +146,7 @@ class InlineSession:
         for _ in range(100):
             with contextlib.suppress(RuntimeError):  # a queue has changed under a thread that watches
                 return self._meter.sample({})
-        return Sample(self.router.stats(), {})
+        return Sample(counts(self.router), {})
 
     def dump(self) -> str:
         from ..watching.dump import describe, sight

@@ -126,7 +126,9 @@ def _serve(launch: Launch, seat: Seat, arena: Arena, link: Link) -> None:
     classes, shipment = Classes(launch.classes), launch.shipments[seat.stage]
     assert shipment is not None
     try:
+        gc.disable()  # importing a large library makes it run often, and find nothing
         step = classes.receive(shipment)
+        gc.enable()
     except BaseException as error:
         link.send(Broken(Failure.capture(error, name, "while loading its code", classes)))
     else:

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ..errors import StuckError, TooManyErrors
+from ..errors import TooManyErrors
 from ..memory.arena import Arena
 from ..messages import (
     COMMIT,
@@ -33,7 +33,6 @@ from ..messages import (
     Start,
 )
 from ..plan import CALLER, Plan, Spec
-from ..stats import NodeStats
 from . import cuts
 from .cycles import Cycle, find_cycles
 from .edge import Edge, Error
@@ -42,6 +41,7 @@ from .pace import Pace
 from .replica import Replica
 from .runs import Region, Run
 from .stage import CANCELLED, ENDED, Counts, Stage
+from .stalls import cause_of_stall, stands_still
 
 _CALLER_DEPTH = 2
 _GROWTH_S = 0.05
@@ -219,24 +219,6 @@ class Router:
         self._cut_is_final = self._drained
         return {"nodes": nodes, "caller": caller, "letters": list(self._letters)}, held
 
-    def stats(self) -> dict[str, NodeStats]:
-        stats = {}
-        for number, spec in enumerate(self.plan.specs):
-            replicas = self.replicas[number]
-            unread = sum(replica.unread_bytes for replica in replicas)
-            live = sum(replica.region.live_bytes for replica in replicas if replica.region)
-            stats[spec.name] = NodeStats(
-                workers=sum(not replica.dormant for replica in replicas),
-                is_source=not spec.inlets,
-                hosts=tuple(replica.host for replica in replicas if replica.host and not replica.dormant),
-                total=None if spec.inlets else spec.limit,
-                queued=sum(edge.queued for edge in self.stages[number].intake.edges) if self.stages else 0,
-                unread_bytes=unread,
-                kept_bytes=max(0, live - unread),
-                **dataclasses.asdict(self.counts[number]),
-            )
-        return stats
-
     def _region(self) -> Region:
         unused, discard, on_unused = self._unused_regions, self._arena.discard, self.on_unused
 
@@ -301,15 +283,10 @@ class Router:
                 specs[end.stage] = dataclasses.replace(specs[end.stage], is_end=True)
         edges = [
             [
-                Edge(
-                    inlet,
-                    n,
-                    f"{specs[inlet.stage].name!r} -> {spec.name!r}",
-                    len(replicas),
-                )
-                for inlet in spec.inlets
+                Edge(i, n, f"{specs[i.stage].name!r} -> {spec.name!r}", len(self.replicas[n]))
+                for i in spec.inlets
             ]
-            for n, (spec, replicas) in enumerate(zip(specs, self.replicas, strict=False))
+            for n, spec in enumerate(specs)
         ]
         stages = []
         for n, spec in enumerate(specs):
@@ -333,17 +310,8 @@ class Router:
                 return
         if all(stage.phase == ENDED for stage in self._ends):
             self._wind_up()
-        elif not self.paused and self._stands_still():
-            self._end(next((stage.error for stage in self.stages if stage.error), None) or self._stuck())
-
-    def _stands_still(self) -> bool:
-        for replicas in reversed(self.replicas):
-            for replica in replicas:
-                if replica.orders and replica.blocked is None:
-                    return False
-                if replica.closing or (replica.region is None and not replica.dormant):
-                    return False
-        return not any(stage.intake.awaits_alarm for stage in self.stages)
+        elif not self.paused and stands_still(self.replicas, self.stages):
+            self._end(cause_of_stall(self.stages))
 
     def _wind_up(self) -> None:
         """All items are through. Have the sinks commit, after a last checkpoint if the job takes them."""
@@ -367,16 +335,6 @@ class Router:
     def _end(self, error: Error | None) -> None:
         self.running, self.paused = False, True
         self.post(self.caller, Ended(error))
-
-    def _stuck(self) -> StuckError:
-        edges = [e for stage in self.stages for e in stage.intake.edges if not e.cancelled and not e.drained]
-        full = ", ".join(f"{edge.label} holds {edge.load} items" for edge in edges if edge.load)
-        empty = ", ".join(edge.label for edge in edges if not edge.load)
-        facts = full + (f", while nothing comes on {empty}" if empty else "")
-        return StuckError(
-            f"the graph cannot progress: {facts}. Branches that meet again must "
-            "yield equally many items, and `buffer` and `memory` must cover how far one runs ahead"
-        )
 
 
 def _set_alarm(

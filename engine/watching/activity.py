@@ -10,7 +10,7 @@ from ..routing.edge import Edge
 from ..routing.replica import Replica
 from ..routing.router import Router
 from ..routing.stage import ENDED, Stage
-from ..stats import BLOCKED, BUSY, FINISHED, STARTING, STARVED, Sample, Vitals, shares
+from ..stats import BLOCKED, BUSY, FINISHED, STARTING, STARVED, NodeStats, Sample, Vitals, shares
 
 _PERIOD_S = 0.02
 
@@ -52,6 +52,26 @@ def fractions(specs: Sequence[Spec], inputs: Sequence[tuple[int, int, bool]]) ->
             guesses.append(min(known) * done / max(1, sent))
         found.append(1.0 if ended else max(guesses, default=None))
     return found
+
+
+def counts(router: Router) -> dict[str, NodeStats]:
+    """The statistics that need no sampling."""
+    stats = {}
+    for number, spec in enumerate(router.plan.specs):
+        replicas = [replica for replica in router.replicas[number] if not replica.dormant]
+        unread = sum(replica.unread_bytes for replica in replicas)
+        live = sum(replica.region.live_bytes for replica in replicas if replica.region)
+        stats[spec.name] = NodeStats(
+            workers=len(replicas),
+            is_source=not spec.inlets,
+            hosts=tuple(replica.host for replica in replicas if replica.host),
+            total=None if spec.inlets else spec.limit,
+            queued=sum(edge.queued for edge in router.stages[number].intake.edges) if router.stages else 0,
+            unread_bytes=unread,
+            kept_bytes=max(0, live - unread),
+            **dataclasses.asdict(router.counts[number]),
+        )
+    return stats
 
 
 def _input_of(stage: Stage) -> tuple[int, int, bool]:
@@ -97,7 +117,7 @@ class Meter:
         }
         stages = router.stages[: len(specs)]
         done = fractions(specs, [_input_of(stage) for stage in stages]) if stages else [None] * len(specs)
-        nodes = router.stats()
+        nodes = counts(router)
         for replica, vitals in seen.items():
             self._note_cpu(replica, vitals)
         for number, spec in enumerate(specs):
