@@ -95,7 +95,7 @@ def _stack(arrays: Sequence[Any], kinds: set[type], what: str) -> Any:
         for row, array in enumerate(arrays):
             stacked[row, ...] = array
     else:
-        stacked[...] = arrays
+        stacked[...] = list(arrays)  # a tuple would be taken for one record
     return stacked
 
 

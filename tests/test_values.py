@@ -5,6 +5,8 @@ import dataclasses
 import datetime
 import decimal
 import fractions
+import threading
+import typing
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ from hypothesis.extra import numpy as arrays
 from support import collect, edge_memory_bytes, wait_until
 
 from headrace.engine import Carrier, Many, empty, share
+from headrace.engine.memory.codec import Encoder
 from headrace.engine.memory.keys import group_of
 from headrace.nodes import Batch, Columns, FlatMap, Map, Source, Unbatch, Zip
 
@@ -109,6 +112,12 @@ def test_odd_arrays_collate(rows):
     for array in odd_arrays(rows):
         [batch] = collect(Source([array, array]) | Batch(2, collate=True), inline=True)
         assert_same(batch[1, ...].copy(), array.copy())
+
+
+def test_records_collate_inside_tuples():
+    records = np.array([[(1, 2)], [(3, 4)]], "i4,i4")
+    [(rows, scalars)] = collect(Source([(r, r[0]) for r in records]) | Batch(2, collate=True), inline=True)
+    assert_same([rows, scalars], [records, records[:, 0]])
 
 
 @pytest.mark.parametrize("size", [3, 100_000])
@@ -308,6 +317,68 @@ def test_near_misses_of_a_shape_stay_what_they_are():
     assert got[-102]["c"].flags.f_contiguous
     assert got[-1]["a"] is got[-1]["b"]
     assert len({id(item["a"]) for item in got}) == len(got)
+
+
+def test_the_keys_of_a_dict_are_taken_as_they_were():
+    class Key:
+        pass
+
+    def refill():
+        yield from ({n: n} for n in range(20))
+        key = Key()
+        for key.n in range(50):
+            yield {key: 0}
+
+    assert [key.n for [key] in collect(Source(refill), inline=True)[20:]] == list(range(50))
+
+
+def test_tuples_that_only_look_named_survive():
+    class Tagged(tuple):
+        _fields = ("n",)
+
+    class Page(typing.NamedTuple):
+        rows: list
+
+        def __iter__(self):
+            return iter([self.rows])
+
+        def __len__(self):
+            raise TypeError("a page has no length")
+
+    tagged = Tagged([1])
+    tagged.tag = "kept"
+    assert [each.tag for each in collect(Source([tagged] * 9), inline=True)] == ["kept"] * 9
+    assert collect(Source([Page([1])] * 9), inline=True) == [Page([1])] * 9
+
+
+def test_rows_stay_whole_when_the_second_thread_fails_to_write_them():
+    def pairs(_):
+        write, failed = Encoder.write, threading.Event()
+
+        def fail_once(*_):
+            Encoder.write = write
+            failed.set()
+            raise MemoryError
+
+        yield 0, "0"
+        Encoder.write = fail_once
+        yield 1, "1"
+        failed.wait()
+        yield from ((n, str(n)) for n in range(2, 5))
+
+    assert collect(Source([0]) | FlatMap(pairs)) == [(n, str(n)) for n in range(5)]
+
+
+def test_frames_stay_small_when_the_rows_of_a_bulk_grow(monkeypatch):
+    def write(*arguments, original=Encoder.write):
+        frames.append(original(*arguments))
+        return frames[-1]
+
+    frames = []
+    monkeypatch.setattr(Encoder, "write", write)
+    flow = Source([1, 4000]) | Map(lambda width: np.zeros((2000, width), "u1")) | Unbatch() | Map(len)
+    assert collect(flow, inline=True) == [1] * 2000 + [4000] * 2000
+    assert max(length for _, length in frames) < 2 << 20
 
 
 @pytest.mark.parametrize("options", [{}, {"buffer": 3}, {"key": len}])

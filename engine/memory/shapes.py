@@ -24,7 +24,7 @@ Shape = tuple[str, Any, tuple[Any, ...]]
 """A form, its detail, and the shapes of its parts:
 
     atom     likely type       a number, None, a string or short bytes
-    flat     list or dict      any number of atoms
+    flat     list or dict      any number of atoms, with atoms for keys
     array    dtype             a small array of numbers, of any dimensions
     dict     keys              a part for each key
     tuple    class             a part for each place
@@ -85,13 +85,18 @@ def _describe(value: Any, counter: Iterator[int], depth: int) -> Shape:
     if kind is dict and value and all(type(key) is str for key in value):
         return "dict", tuple(value), parts(value.values())
     if kind in (list, dict) and len(value) <= _MOST_ATOMS:
-        if all(map(_is_atom, value if kind is list else value.values())):
+        if all(map(_is_atom, value if kind is list else [*value, *value.values()])):
             return "flat", kind, ()
-    elif kind is tuple or (kind.__bases__ == (tuple,) and "_fields" in vars(kind) and _is_plain(kind)):
+    elif kind is tuple or _is_plain_namedtuple(kind):
         return "tuple", kind, parts(value)
     elif dataclasses.is_dataclass(kind) and _is_plain(kind, "__new__", "__slots__"):
         return "object", kind, parts([vars(value)])
     raise _Shapeless
+
+
+def _is_plain_namedtuple(kind: type) -> bool:
+    named = kind.__bases__ == (tuple,) and "_fields" in vars(kind)
+    return named and _is_plain(kind, "__dict__", "__iter__", "__len__")
 
 
 def _is_plain(kind: type, *more_hooks: str) -> bool:
@@ -139,7 +144,7 @@ class Compiled:
         rows = (
             "iter(*columns)"
             if code.item == "cell0"
-            else f"({code.item} for {_display(cells)} in zip(*columns))"
+            else f"({code.item} for {_display(cells)} in zip(*columns, strict=True))"
         )
         exec(compile(f"{text}\nbuild = lambda *columns: {rows}", f"{__file__}<compiled>", "exec"), code.names)
         self.take, self.build = code.names["take"], code.names["build"]
@@ -182,7 +187,11 @@ class _Code:
             self._mutable[kind].append(value)
         if form == "flat":
             self.checks.append(f"left -= {FIELD_BYTES} * len({value})")
-            self.checks.append(f"for atom in {value}{'.values()' if kind is dict else ''}:")
+            if kind is dict:
+                self.checks.append(f"for key, atom in {value}.items():")
+                self._check_atom("key", str, indent="    ")
+            else:
+                self.checks.append(f"for atom in {value}:")
             self._check_atom("atom", int, indent="    ")
             return self._leaf(f"{value}.copy()")
         if form == "array":

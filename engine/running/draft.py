@@ -75,12 +75,11 @@ class Draft:
             self.block_bytes += sealed.size
         self.items.append(sealed.record)
 
-    def add_bulk(self, items: Sequence[Any]) -> int:
-        """Take a sequence as one value, which the reader will iterate over. Needs the shape ATOM. Returns its size."""
-        data, start = self._encoder.classes.dumps(items), len(self.items) - self.sent
+    def add_bulk(self, items: Sequence[Any], data: bytes) -> None:
+        """Take a sequence as its pickle, `data`, for the reader to iterate over. Needs the shape ATOM."""
+        start = len(self.items) - self.sent
         self._bulks.append((start, start + len(items), data))
         self.items.extend(items if self._reader_keys else [None] * len(items))
-        return len(data)
 
     def discard(self, sealed: Sealed) -> None:
         self._encoder.release(sealed.holdings)
@@ -96,10 +95,8 @@ class Draft:
     def write(self, count: int) -> Written:
         """Make a frame of the unsent ones among the first `count` of `items`."""
         items, sealed = self.items[self.sent : count], self._sealed
-        rows, columns = len(items) - len(sealed), [items]
-        for column in self.columns[1:]:
-            columns.append(column[:rows])
-            del column[:rows]
+        rows = len(items) - len(sealed)
+        columns = [items, *[column[:rows] for column in self.columns[1:]]]
         ports = letters = None
         if any([each.port for each in sealed.values()]):  # noqa: C419 - a list is faster
             spread = bytearray(len(items))
@@ -116,6 +113,8 @@ class Draft:
         contents = items, list(sealed), self.shape, columns[1:], self._bulks
         offset, length = self._encoder.write(contents, holdings, self.block_bytes)
         frame = offset, length, length + self.block_bytes, len(items)
+        for column in self.columns[1:]:  # only now, because a write that fails is tried again
+            del column[:rows]
         self.sent = count
         self._start_frame()
         return tuple.__new__(Written, (frame, ports, groups, letters))

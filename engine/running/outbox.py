@@ -248,9 +248,14 @@ class Outbox:
             if in_bulk and (count := int(self._room / self._bulk_item_bytes)) > 0:
                 chunk = items[taken : taken + count]
                 with self.lock:
-                    size = self.draft.add_bulk(chunk) + len(chunk)
-                self._room -= size
+                    data = self._encoder.classes.dumps(chunk)
+                size = len(data) + len(chunk)
                 self._bulk_item_bytes = max(FIELD_BYTES, size / len(chunk))
+                if size > self._room + self._pickle_bytes:  # far larger than the last items: cut it anew
+                    continue
+                with self.lock:
+                    self.draft.add_bulk(chunk, data)
+                self._room -= size
             else:
                 chunk = items[taken : taken + _ONE_BY_ONE]
                 for item in chunk:
