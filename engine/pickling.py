@@ -134,6 +134,10 @@ class Classes:
             self._reductions[cls] = reduction
         return reduction
 
+    def lost_its_slots(self, cls: type) -> bool:
+        """cloudpickle rebuilds a class with `__slots__` as one whose instances have a `__dict__`."""
+        return cls in self._names and bool(cls.__dictoffset__) and bool(getattr(cls, "__slots__", ()))
+
     def dumps(self, value: object) -> bytes:
         return Pickler(self).dumps(value)
 
@@ -186,6 +190,15 @@ def _reduce_tensor(obj: Any) -> Reduction:
     except (TypeError, RuntimeError):  # on a GPU, sparse, quantised
         return None
     return tensor_from_array, (array, obj.dtype)
+
+
+def _as_if_slotted(reduction: Reduction) -> Reduction:
+    """Take the slots' values out of the instance's dict, so that the original class can load it."""
+    match reduction:
+        case (build, arguments, (dict() as fields, dict() as slots), *rest) if build is copyreg.__newobj__:  # type: ignore[attr-defined, unused-ignore]
+            others = {name: value for name, value in fields.items() if name not in slots}
+            return build, arguments, (others or None, slots), *rest
+    return reduction
 
 
 def _is_shared_tensor(obj: object) -> bool:
@@ -254,4 +267,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 if obj is named_class or obj is tensor_from_array
                 else super().reducer_override(obj)
             )
+        if self._classes.lost_its_slots(kind) and kind not in self.dispatch_table:
+            return _as_if_slotted(obj.__reduce_ex__(5))
         return (kind.__module__ == "torch" and _reduce_tensor(obj)) or NotImplemented

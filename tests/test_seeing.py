@@ -65,6 +65,7 @@ def test_a_slow_loop_is_the_bottleneck():
         assert next(items) == "1"
 
 
+@pytest.mark.one_machine
 def test_a_graph_that_waits_does_not_wake_its_supervisor():
     with in_background(Carrier(Source(range(5)) | Map(sticks_at(1)))) as carrier:
         wait_until(lambda: carrier.stats()["Map(stuck)"].items_out)
@@ -137,6 +138,7 @@ def test_an_unfinished_line_arrives_and_a_clean_run_prints_nothing_else(capfd):
     assert capfd.readouterr() == ("0;1;2;", "")
 
 
+@pytest.mark.one_machine
 def test_a_stream_that_is_not_read_holds_the_steps_back():
     class Slow(io.StringIO):
         def write(self, text):
@@ -239,6 +241,7 @@ def test_a_dump_shows_nodes_that_run_in_the_caller():
             assert "node 'Source' (in the caller) is on item 0" in list(carrier)[0]  # noqa: RUF015
 
 
+@pytest.mark.one_machine
 def test_a_signal_to_the_carriers_process_prints_a_dump():
     flow = Source(range(5)) | Map(sticks_at(2))
     with contextlib.redirect_stderr(io.StringIO()) as err, in_background(Carrier(flow)) as carrier:

@@ -427,3 +427,11 @@ def test_the_callers_memory_is_reused_only_when_no_view_of_it_is_left():
             kept[n] = [array[-1].T, memoryview(array[-1])][n % 2]
     assert {n: set(view.tolist()) for n, view in kept.items()} == {n: {n} for n in range(0, 24, 5)}
     assert len(addresses) <= len(kept) + 3
+
+
+def test_a_local_class_with_slots():
+    @dataclasses.dataclass(slots=True)
+    class Row:
+        n: int
+
+    assert collect(Source(range(3)) | Map(Row) | Map(lambda row: row)) == [Row(0), Row(1), Row(2)]

@@ -102,13 +102,9 @@ class Crew:
 
     def look(self, with_stacks: Collection[int], then: Callable[[dict[int, Vitals]], object]) -> None:
         """Report on every process, by gauge."""
-        vitals = {
-            gauge: Vitals(process.pid, self._arena.gauge(gauge)[POSITION], *system.usage(process.pid))
-            for gauge, process in self._processes.items()
-        }
 
         def report(texts: dict[int, str]) -> None:
-            then({gauge: each._replace(stacks=texts.get(each.pid, "")) for gauge, each in vitals.items()})
+            then({gauge: self._vitals(each, texts) for gauge, each in self._processes.items()})
 
         asked = {each.pid: each.log for gauge, each in self._processes.items() if gauge in with_stacks}
         stacks.collect(asked, self._poller.later, report)
@@ -118,6 +114,10 @@ class Crew:
             self._kill(process)
         for process in self._processes.values():
             os.waitpid(process.pid, 0)
+
+    def _vitals(self, process: _Process, texts: dict[int, str]) -> Vitals:
+        position = self._arena.gauge(process.gauge)[POSITION]
+        return Vitals(process.pid, position, *system.usage(process.pid), texts.get(process.pid, ""))
 
     def _leave_behind(self, ours: socket.socket) -> None:
         """In a new child: close the parent's descriptors."""

@@ -78,7 +78,9 @@ def sight(router: Router, arena: Arena, seen: Mapping[Replica, Vitals]) -> tuple
         held += columns
         selections = tuple(column.selection() for column in columns)
         label = spec.label(replica.index)
-        sightings.append(Sighting(replica.stage, label, pid, text, at_work, selections, stacks))
+        sightings.append(
+            Sighting(replica.stage, label, pid, text, at_work, selections, stacks if at_work else "")
+        )
     return sightings, held
 
 

@@ -256,3 +256,9 @@ def test_the_purchases_example_loses_one_of_three_hosts(hosts, data, tmp_path, m
     Carrier(purchases.flow(file, tmp_path / "local"), executor="local").run()
     assert lines(tmp_path / "out").count(b"\n") == rows
     assert hash(lines(tmp_path / "out")) == hash(lines(tmp_path / "local"))
+
+
+def test_the_manuals_sample(tmp_path):
+    [sample] = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/ray.md").read_text())
+    assert finished(python(script(tmp_path, sample), cwd=tmp_path)) == (0, "", "")
+    assert lines(tmp_path / "out") == b"".join(b"%d\n" % n**2 for n in range(1000))
