@@ -21,6 +21,7 @@ from headrace.engine import (
     item_id,
     options,
 )
+from headrace.engine.routing.pace import Pace
 from headrace.engine.running.concurrency import Pacer
 from headrace.nodes import Batch, Filter, FlatMap, Fuse, Map, Merge, Scan, Setup, Source
 
@@ -316,3 +317,13 @@ def test_exit_in_a_subtask_is_an_error():
 
     with pytest.raises(NodeError, match="SystemExit"):
         collect(Source([1]) | Map(call))
+
+
+def test_calls_stay_busy_when_tasks_are_smaller_than_the_pace_asks_for(monkeypatch):
+    def worked(pace, part, busy_s):
+        pace.size = 1000
+
+    monkeypatch.setattr(Pace, "worked", worked)
+    monkeypatch.setattr(Pace, "limit", lambda *_: 3)
+    got = collect(Source(range(80)) | Map(Setup(AsyncMeeting), concurrency=8), inline=True)
+    assert got == [(n, 8) for n in range(80)]

@@ -49,8 +49,8 @@ class Dispatcher:
 
     def free_replica(self) -> Replica | None:
         depth = 1 if self._spec.options.max_memory else self._spec.depth or self._pace.depth
-        if self._spec.concurrent:  # enough to keep all calls busy while a slow one holds up the results
-            depth = 2 + _LOOKAHEAD * self._spec.options.concurrency // self._pace.size
+        if self._spec.concurrent:
+            return self._least_loaded()
         if self._spec.keyed:  # the keys decide; a deeper queue evens out their shares
             if any(replica.retiring or len(replica.orders) > depth for replica in self._replicas):
                 return None
@@ -60,11 +60,7 @@ class Dispatcher:
             host = self._inlets[0].runs[0].frames[0].region.host
             replicas = sorted(replicas, key=lambda replica: replica.host != host)
         for replica in replicas:
-            if (
-                len(replica.orders) < depth
-                and replica.is_available
-                and (replica.has_room() or self.overdraws)
-            ):
+            if len(replica.orders) < depth and self._can_work(replica):
                 best, depth = replica, len(replica.orders)
         return best
 
@@ -128,6 +124,19 @@ class Dispatcher:
         spare = workers * self._spec.options.concurrency - 1 - in_hand
         rooms = [edge.room for edge in self._bounded if not edge.cancelled]
         return min(min(rooms) + spare, max(1, min(rooms) // workers)) if rooms else sys.maxsize
+
+    def _can_work(self, replica: Replica) -> bool:
+        return replica.is_available and (replica.has_room() or self.overdraws)
+
+    def _least_loaded(self) -> Replica | None:
+        """Concurrent calls need enough items behind the oldest order to stay busy while that holds up the results."""
+        most = _LOOKAHEAD * self._spec.options.concurrency
+        wanting = [
+            replica
+            for replica in self._replicas
+            if self._can_work(replica) and sum(part.size for part in list(replica.orders)[1:]) < most
+        ]
+        return min(wanting, key=lambda replica: len(replica.orders), default=None)
 
     def _hungry(self) -> bool:
         for edge in self._outlets:
