@@ -8,7 +8,7 @@ import signal
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from support import ROOT, collect, edge_memory_bytes, first_time, under_kills
 
@@ -348,6 +348,7 @@ def test_no_edge_exceeds_its_credit_and_a_graph_ends_or_is_reported(data, schedu
 
 
 @given(st.integers(0, 2**32), st.integers(0, 20), st.sampled_from([None, 1, 2, 4]), st.integers(0, 7))
+@example(5, 1, 1, 2)  # the only item that the loop has room for is in a saved task
 def test_a_loop_survives_crashes_and_a_resume(schedule, crashes, buffer, position):
     options = {"draw": random.Random(schedule), "crashes": crashes}
     with SimulatedCarrier(collatz(7, buffer, 2), **options) as first:

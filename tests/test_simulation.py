@@ -4,7 +4,7 @@ import pickle
 import random
 
 import pytest
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
@@ -31,6 +31,8 @@ def make(shape, tuning, steps):
     crashes=st.integers(0, 40),
     memory=memories,
 )
+# A worker that has failed is given earlier work, which another has handed back.
+@example(shape=3237661, tuning=1, steps=2, schedule=3941, crashes=3, memory=None)
 def test_a_random_graph_equals_its_plain_loop_in_every_epoch(shape, tuning, steps, schedule, crashes, memory):
     graph = make(shape, tuning, steps)
     options = {"draw": random.Random(schedule), "crashes": crashes, "memory": memory, "max_errors": None}

@@ -14,7 +14,7 @@ class Cycle:
     def __init__(self, members: dict[int, Stage], wake: Callable[[int], None]) -> None:
         self._members = list(members)
         self._wake = wake
-        self._open = [stage.open for stage in members.values()]
+        self._tasks = [tasks for stage in members.values() for tasks in (stage.open, stage.backlog)]
         self._replicas = [replica for stage in members.values() for replica in stage.replicas]
         self._paces = [stage.pace for stage in members.values()]
         inlets = [edge for stage in members.values() for edge in stage.intake.edges]
@@ -27,7 +27,7 @@ class Cycle:
 
     def room(self) -> int:
         inside = sum(edge.queued for edge in self._inner)
-        inside += sum(task.size for tasks in self._open for task in tasks if task.kind == WORK)
+        inside += sum(task.size for tasks in self._tasks for task in tasks if task.kind == WORK)
         unread = sum(replica.unread_bytes for replica in self._replicas)
         share_bytes = self._replicas[0].window_bytes // 4
         if inside and unread > share_bytes:
@@ -45,11 +45,9 @@ class Cycle:
                 for edge in self._entries:
                     self._wake(edge.reader)
             self._last_room = room
-        elif not (self._ended or any(self._open) or any(edge.runs for edge in self._inner)):
+        elif not (self._ended or any(self._tasks) or any(edge.runs for edge in self._inner)):
             members = [stages[number] for number in self._members]
-            if not any(
-                stage.backlog or stage.intake.has_news() or stage.intake.awaits_alarm for stage in members
-            ):
+            if not any(stage.intake.has_news() or stage.intake.awaits_alarm for stage in members):
                 self._ended = True
                 for edge in self._inner:
                     edge.ended = True

@@ -85,8 +85,8 @@ class Interceptor:
         """The last of `_orders`, whose concurrent calls have not been started."""
         self._running: Generator[Any, None, None] | None = None
         self._blocked = False
-        self._halted = DONE
-        """After an input has stopped or failed the node: the outcome for the work that is still queued."""
+        self._halted, self._halted_at = DONE, 0
+        """After an input has stopped or failed the node: that outcome, and the position from which work is void."""
         self.closing = self.is_pausing = False
 
     def open(self) -> bool:
@@ -176,13 +176,16 @@ class Interceptor:
         return True
 
     def _carry_out(self, order: Order) -> Generator[Any, None, None]:
-        void = self._halted != DONE or order.sheds < self._runner.sheds
+        start = order.positions[0] if order.kind == WORK else 0
+        # Work that another worker has handed back may come before the input that halted this one.
+        void = (self._halted != DONE and start >= self._halted_at) or order.sheds < self._runner.sheds
         if (order.kind == WORK and void) or (order.kind == FINISH and self._halted == FAILED):
             self._send(Published(STOPPED))
         elif order.kind in (WORK, FINISH):
-            self._halted = max(self._halted, (yield from self._runner.run(order)))
-            if self._halted != DONE and self._calls is not None:
-                self._calls.cancel()
+            if (outcome := (yield from self._runner.run(order))) != DONE:
+                self._halted, self._halted_at = max(self._halted, outcome), start
+                if self._calls is not None:
+                    self._calls.cancel()
         else:
             began = time.perf_counter()
             try:
@@ -192,7 +195,7 @@ class Interceptor:
             except BaseException as error:
                 method = {BEGIN: "restore", SNAPSHOT: "snapshot", COMMIT: "commit"}[order.kind]
                 failure = Failure.capture(error, self._ctx.name, f"in {method}()", self._classes)
-                self._halted = FAILED
+                self._halted, self._halted_at = FAILED, 0
                 self._send(Published(FAILED, failure=failure))
             else:
                 self._send(Published(DONE, frame=frame, busy_s=time.perf_counter() - began))
