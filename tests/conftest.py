@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+import signal
 
 import psutil
 import pytest
@@ -12,6 +13,9 @@ _common = {"deadline": None, "suppress_health_check": list(HealthCheck), "print_
 settings.register_profile("quick", max_examples=100, derandomize=True, database=None, **_common)
 settings.register_profile("long", max_examples=5000, **_common)
 settings.load_profile("quick")
+
+# A shell starts background jobs with Ctrl-C ignored, and the scripts that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
