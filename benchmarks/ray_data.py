@@ -6,6 +6,7 @@ machine: the caller's, without CPUs, and two with one each.
 
 import contextlib
 import functools
+import itertools
 import logging
 import subprocess
 import sys
@@ -25,8 +26,8 @@ _BLOCKS = {
     "image": (16, 64, 128),
     "big": (1, 4),
     "tiny": (20_000, 100_000),
-    "cpu": (100, 250),
-    "uneven": (100, 250),
+    "cpu": (50, 125),
+    "uneven": (50, 125),
     "stages": (1, 4),
 }
 """The numbers of items in a block that are tried for Ray Data."""
@@ -57,10 +58,13 @@ def _ray_data(row: str, block: int, count: int) -> Iterator[Any]:
         yield from batch.to_pylist() if row == "tiny" else batch["item"]
 
 
-def _timed(row: str, count: int, results: Callable[[], Iterable[Any]]) -> Measurement:
-    began = time.perf_counter()
-    digest = WORKLOADS[row].consume(results())
-    return count / (time.perf_counter() - began), digest
+def _timed(row: str, count: int, results: Callable[[], Iterable[Any]], block: int = 0) -> Measurement:
+    """Ray Data plans each pass anew, so its time counts from the arrival of its first `block`."""
+    began, items = time.perf_counter(), iter(results())
+    if block:
+        items, began = itertools.chain([next(items)], items), time.perf_counter()
+    digest = WORKLOADS[row].consume(items)
+    return (count - block) / (time.perf_counter() - began), digest
 
 
 def _headrace(row: str, count: int, executor: str) -> Measurement:
@@ -77,7 +81,7 @@ def _headrace(row: str, count: int, executor: str) -> Measurement:
 def _compare(row: str, executor: str, repeats: int) -> None:
     count = WORKLOADS[row].count // _SHARES.get(row, 1)
     passes = {
-        block: functools.partial(_timed, row, count, functools.partial(_ray_data, row, block, count))
+        block: functools.partial(_timed, row, count, functools.partial(_ray_data, row, block, count), block)
         for block in _BLOCKS[row]
     }
 
