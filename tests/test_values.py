@@ -1,6 +1,7 @@
 """Any value survives an edge, is taken as it was when emitted, and belongs to its receiver."""
 
 import collections
+import copy
 import dataclasses
 import datetime
 import decimal
@@ -319,6 +320,23 @@ def test_near_misses_of_a_shape_stay_what_they_are():
     assert len({id(item["a"]) for item in got}) == len(got)
 
 
+@pytest.mark.parametrize("memory", [None, 600_000])
+def test_rows_hold_arrays_of_any_size_as_they_were_when_emitted(memory):
+    def samples():
+        scratch = np.empty(40_000, "i4")
+        for n in range(400):
+            scratch[:] = np.arange(n, n + len(scratch))
+            yield (
+                None if n % 29 == 0 else {"x": scratch[: n * 997 % 20_000 * 2 : 2], "y": (scratch[:2000], n)}
+            )
+
+    def first_number(sample):
+        return sample and sample["y"][0][0]
+
+    flow = Source(samples) | Map(lambda x: x, workers=2, key=first_number) | Map(lambda x: x, workers=2)
+    assert_same(collect(flow, memory=memory), list(map(copy.deepcopy, samples())))
+
+
 def test_the_keys_of_a_dict_are_taken_as_they_were():
     class Key:
         pass
@@ -378,7 +396,7 @@ def test_frames_stay_small_when_the_rows_of_a_bulk_grow(monkeypatch):
     monkeypatch.setattr(Encoder, "write", write)
     flow = Source([1, 4000]) | Map(lambda width: np.zeros((2000, width), "u1")) | Unbatch() | Map(len)
     assert collect(flow, inline=True) == [1] * 2000 + [4000] * 2000
-    assert max(length for _, length in frames) < 2 << 20
+    assert max(length for _, length, _ in frames) < 2 << 20
 
 
 @pytest.mark.parametrize("options", [{}, {"buffer": 3}, {"key": len}])

@@ -78,8 +78,8 @@ class Epoch:
                     elif type(message) is Order:
                         start, end = message.positions
                         if message.kind == WORK:
-                            items, has_sealed = decoder.open(message.columns, borrow)
-                            position, most = start, 1 if has_sealed else ITEMS_AT_ONCE
+                            items, one_by_one = decoder.open(message.columns, borrow)
+                            position, most = start, 1 if one_by_one else ITEMS_AT_ONCE
                             while position < end:
                                 self._in_hand = piece = list(itertools.islice(items, most))
                                 position += len(piece)

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from ..memory.arena import Arena, Block
+from ..memory.arena import Arena, Block, padded
 from ..memory.codec import blocks_of
 from ..routing.runs import FrameRef, Indices
 
 _PARCEL_BYTES = 4 << 20
+_SPAN_BYTES = 256 << 10
 
 Parcel = list[tuple[int | None, int, int, npt.NDArray[Any]]]
 """The serial number if the frame is oversize, region, offset and bytes."""
@@ -58,13 +59,23 @@ def gather(arena: Arena, wants: Iterable[Want]) -> Parcel:
         blocks = blocks_of(arena.view(region, offset, length), want.items)
         if not all(0 < size <= want.size for _, size in blocks):
             raise ValueError("the frame has been reused, so this is a late repeat of a call")
-        spans |= {
-            (serial if want.oversize else None, region, *block) for block in ((offset, length), *blocks)
-        }
+        tag = serial if want.oversize else None
+        spans |= {(tag, region, *block) for block in _joined([(offset, length), *blocks])}
     return [
         (tag, region, offset, np.frombuffer(arena.view(region, offset, size), np.uint8))
         for tag, region, offset, size in spans
     ]
+
+
+def _joined(blocks: list[Block]) -> list[Block]:
+    """Neighbours travel as one."""
+    spans: list[Block] = []
+    for offset, size in sorted(blocks, key=tuple):
+        if spans and spans[-1][0] + padded(spans[-1][1]) == offset and spans[-1][1] < _SPAN_BYTES:
+            start, _ = spans.pop()
+            offset, size = start, offset + size - start
+        spans.append((offset, size))
+    return spans
 
 
 class Copies:

@@ -31,6 +31,11 @@ NO_ITEM = -2
 CLOSING = -3
 
 
+def padded(size: int) -> int:
+    """How much of its region a block of this size takes."""
+    return (size // _ALIGNMENT + 1) * _ALIGNMENT
+
+
 class Arena:
     def __init__(self, fd: int | None = None) -> None:
         self.fd = system.anonymous_file("headrace", _REGIONS * _REGION_BYTES) if fd is None else fd
@@ -69,25 +74,25 @@ class Heap:
         self._gaps = [[0, _REGION_BYTES]]
 
     def allocate(self, size: int) -> Block:
-        size = (size // _ALIGNMENT + 1) * _ALIGNMENT
+        taken = padded(size)
         for index, gap in enumerate(self._gaps):
             start, end = gap
-            if end - start > size:
-                gap[0] += size
+            if end - start > taken:
+                gap[0] += taken
                 return start, size
-            if end - start == size:
+            if end - start == taken:
                 del self._gaps[index]
                 return start, size
         raise MemoryError(f"no room for {size} bytes of edge memory")
 
     def store(self, data: bytes | memoryview) -> Block:
         block = self.allocate(len(data))
-        self.arena.view(self.region, block[0], len(data))[:] = data
+        self.arena.view(self.region, *block)[:] = data
         return block
 
     def free(self, block: Block) -> None:
         gaps = self._gaps
-        gap = [block[0], block[0] + block[1]]
+        gap = [block[0], block[0] + padded(block[1])]
         index = bisect.bisect(gaps, gap)
         if index < len(gaps) and gaps[index][0] == gap[1]:
             gap[1] = gaps.pop(index)[1]

@@ -3,13 +3,12 @@
 A frame is one pickle of `Contents`, whose list has an entry for each item. An item is in one of three forms:
 
 - A *row* of the frame's shape (see `shapes`). Its entry is its first cell, and the other columns hold the rest.
-- *Sealed*: encoded on its own, the moment it was emitted. Its entry is a record. Large buffers lie in blocks of
-  their own, which the record names; they are copied once on the way in, and once on the way out unless the reader
-  borrows them.
+- *Sealed*: encoded on its own, the moment it was emitted. Its entry is a record.
 - Part of a *bulk*, the pickle of a sequence that came in a `Many`. Its entry is None.
 
-If there are such blocks, a table of them follows the pickle, so that `blocks_of` can tell where a frame's items lie
-without loading them: a row (item, offset, size) for each block, and the number of rows, all as 64-bit integers.
+Large buffers lie in blocks beside the frame, which a cell or record names. They are copied once on the way in, and once
+on the way out unless the reader borrows them. A table of them follows the pickle, so that `blocks_of` can tell where a
+frame's items lie without loading them: (item, offset, size) for each block, and their number, all as 64-bit integers.
 
 Saved state holds frames of the form `(items, ())`, made by `plain_frame`.
 """
@@ -38,8 +37,8 @@ ARRAY, BYTES, PICKLE = range(3)
 
 _running = threading.local()
 
-Holding = Block | object
-"""What a frame keeps until it is freed: a block, or the buffer of an array from `empty`."""
+Holding = tuple[Block, object]
+"""Bytes beside a frame and, if they are an array from `empty`, the buffer that owns them. Otherwise the frame does."""
 Contents = tuple[list[Any], list[int], Shape, list[list[Any]], list[tuple[int, int, bytes]]]
 """The entries, the sealed ones' indices, the rows' shape and other columns, and each bulk after its start and stop."""
 
@@ -76,21 +75,17 @@ def plain_frame(classes: Classes, items: list[Any]) -> bytes:
     return classes.dumps((items, ()))
 
 
+def has_blocks(frame: memoryview) -> bool:
+    return frame[-1] != ord(pickle.STOP)
+
+
 def blocks_of(frame: memoryview, items: Indices | range) -> list[Block]:
     """The blocks that these items of the frame need beside it."""
-    if frame[-1] == ord(pickle.STOP):
+    if not has_blocks(frame):
         return []
     rows = int.from_bytes(frame[-8:], "little")
     table = np.frombuffer(frame[-8 - 24 * rows : -8], "<i8").reshape(rows, 3)
     return table[np.isin(table[:, 0], items), 1:].tolist()  # type: ignore[no-any-return]
-
-
-def _blocks(record: tuple[Any, ...] | None) -> Sequence[Block]:
-    if record is None:  # it stands for a dead letter
-        return ()
-    if record[0] == PICKLE:
-        return [*record[2]] if type(record[1]) is bytes else [record[1], *record[2]]
-    return () if type(record[1]) is bytes else (record[1:3],)
 
 
 class _BlockPickler(Pickler):
@@ -150,7 +145,7 @@ class Encoder:
             self._reclaim()
             block = self.heap.allocate(size)
         # Every view of the array keeps `owner` alive, and so does a frame: the block outlives them all.
-        owner = np.frombuffer(self.heap.arena.view(self.heap.region, block[0], size), np.uint8)
+        owner = np.frombuffer(self.heap.arena.view(self.heap.region, *block), np.uint8)
         array: npt.NDArray[Any] = np.ndarray(shape, dtype, owner)
         self._lent[id(owner)] = block, weakref.ref(array)
         weakref.finalize(owner, self._give_back, id(owner)).atexit = False
@@ -167,14 +162,16 @@ class Encoder:
         return record, size, holdings
 
     def _record(self, item: Any, holdings: list[Holding]) -> tuple[tuple[Any, ...], int]:
+        def hold(holding: Holding) -> Block:
+            holdings.append(holding)
+            return holding[0]
+
         if is_plain_array(item) and item.nbytes:
             shape, dtype, order = describe_array(item)
-            small = item.nbytes < LARGE_BYTES
-            where = item.tobytes(order) if small else self._place(item, holdings)
-            return (ARRAY, where, item.nbytes, shape, dtype, order), item.nbytes
+            where = item.tobytes(order) if item.nbytes < LARGE_BYTES else hold(self.place(item))
+            return (ARRAY, where, shape, dtype, order), item.nbytes
         if type(item) is bytes and len(item) >= LARGE_BYTES:
-            holdings.append(block := self.heap.store(item))
-            return (BYTES, block[0], len(item)), len(item)
+            return (BYTES, hold((self.heap.store(item), None))), len(item)
         if not self._pickler.is_current:
             self._pickler = _BlockPickler(self.classes)
         pickler = self._pickler
@@ -183,27 +180,40 @@ class Encoder:
             size = len(data)
             if size > LARGE_BYTES:  # clearing a memo that has grown would slow every later item
                 self._pickler = _BlockPickler(self.classes)
-                holdings.append(block := self.heap.store(data))
-                data = block[0], size
+                data = hold((self.heap.store(data), None))
             if not pickler.buffers:
                 return (PICKLE, data, ()), size
-            places = [(self._place(array, holdings), array.nbytes) for array in pickler.buffers]
+            places = [hold(self.place(array)) for array in pickler.buffers]
             return (PICKLE, data, places), size + sum(length for _, length in places)
         finally:
             pickler.buffers.clear()
 
-    def write(self, contents: Contents, holdings: list[Holding], held_bytes: int) -> tuple[int, int]:
-        """Store a frame, which keeps `holdings` until it is freed. Return its offset and length."""
-        data = self.classes.dumps(contents)
-        if holdings:
-            items, sealed, *_ = contents
-            table = [number for i in sealed for block in _blocks(items[i]) for number in (i, *block)]
-            data += struct.pack(f"<{len(table) + 1}q", *table, len(table) // 3)
-        block = self.heap.store(data)
-        oversize = len(data) + held_bytes > self._oversize_bytes
+    def place(self, array: npt.NDArray[Any]) -> Holding:
+        if id(array.base) in self._lent and (block := self._adopt(array)) is not None:
+            return block, array.base
+        block = self.heap.allocate(array.nbytes)
+        _copy_into(self.heap.arena.view(self.heap.region, *block), array)
+        return block, None
+
+    def peek(self, block: Block, shape: tuple[int, ...], dtype: np.dtype[Any]) -> npt.NDArray[Any]:
+        """A read-only view of an array that has been placed in C order."""
+        return np.ndarray(shape, dtype, self.heap.arena.view(self.heap.region, *block).toreadonly())
+
+    def write(self, contents: Contents, held: list[tuple[int, Holding]]) -> tuple[int, int, int]:
+        """Store a frame, which keeps each item's holdings until it is freed.
+
+        Return its offset, its length, and its size with those.
+        """
+        data, table = self.classes.dumps(contents), list[int]()
+        for item, (block, _) in held:
+            table += item, *block
+        if held:
+            data += struct.pack(f"<{len(table) + 1}q", *table, len(held))
+        block, size = self.heap.store(data), len(data) + sum(table[2::3])
+        oversize = size > self._oversize_bytes
         self._oversize_streak = self._oversize_streak + 1 if oversize else 0
-        self._frames[block[0]] = [block, *holdings], oversize
-        return block[0], len(data)
+        self._frames[block[0]] = [(block, None), *[holding for _, holding in held]], oversize
+        return *block, size
 
     def free(self, offsets: Iterable[int]) -> None:
         for offset in offsets:
@@ -217,30 +227,22 @@ class Encoder:
             self._untrimmed = False
 
     def release(self, holdings: list[Holding]) -> None:
-        for holding in holdings:
-            if isinstance(holding, tuple):
-                self.heap.free(holding)
+        for block, owner in holdings:
+            if owner is None:
+                self.heap.free(block)
         holdings.clear()
-
-    def _place(self, array: npt.NDArray[Any], holdings: list[Holding]) -> int:
-        if (block := self._adopt(array)) is not None:
-            holdings.append(array.base)
-        else:
-            holdings.append(block := self.heap.allocate(array.nbytes))
-            _copy_into(self.heap.arena.view(self.heap.region, block[0], array.nbytes), array)
-        return block[0]
 
     def _adopt(self, array: npt.NDArray[Any]) -> Block | None:
         """If the array is all of one from `empty`, and can be made read-only through every view: its block."""
-        lent = self._lent.get(id(array.base))
-        if lent is None or not array.flags.forc or array.nbytes != np.size(array.base):  # type: ignore[arg-type]
+        block, whole = self._lent[id(array.base)]
+        if not array.flags.forc or array.nbytes != block[1]:
             return None
-        views = {id(view): view for view in (array, lent[1]()) if view is not None}
+        views = {id(view): view for view in (array, whole()) if view is not None}
         if sys.getrefcount(array.base) > len(views) + 1:
             return None
         for view in views.values():
             view.flags.writeable = False
-        return lent[0]
+        return block
 
     def _give_back(self, owner: int) -> None:
         """Runs in the collector, perhaps in the middle of an allocation, so it must not touch the heap."""

@@ -1,8 +1,8 @@
 """From frames in shared memory to items. `codec` describes the format."""
 
-import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,8 @@ import numpy.typing as npt
 
 from ..pickling import Classes
 from ..routing.runs import FrameRef, Selection
-from .arena import Arena
-from .codec import BYTES, PICKLE
+from .arena import Arena, Block
+from .codec import ARRAY, BYTES, has_blocks
 from .shapes import ATOM, compiled
 from .spares import LEAST_BYTES, Spares
 
@@ -21,7 +21,43 @@ _OLD_FRAMES = 4
 """Partly read frames that are kept from earlier tasks, for inputs that take turns. Most are never needed again."""
 
 Items = tuple[Iterator[Any], bool]
-"""The items, and whether any is sealed: such a one may be large, and may fail or crash when its turn comes."""
+"""The items, and whether to take them one by one: any may be large, or may fail or crash when its turn comes."""
+
+
+@dataclass(slots=True)
+class _Source:
+    """Makes values from the records and blocks of one region."""
+
+    arena: Arena
+    region: int
+    classes: Classes
+    spares: Spares | None
+    borrow: bool
+
+    def unseal(self, record: tuple[Any, ...]) -> Any:
+        form, where = record[:2]
+        if form == ARRAY:
+            return self.array(*record[1:])
+        data = where if type(where) is bytes else self.arena.view(self.region, *where)
+        if form == BYTES:
+            return bytes(data)
+        return self.classes.loads(data, record[2] and list(map(self._buffer, record[2])))
+
+    def array(self, where: Block | bytes, shape: tuple[int, ...], dtype: Any, order: Any = "C") -> Any:
+        if isinstance(where, bytes):
+            buffer: bytes | memoryview = where
+        elif where[1] >= LEAST_BYTES and self.spares is not None:
+            return np.ndarray(shape, dtype, self._buffer(where), 0, None, order)
+        else:
+            buffer = self.arena.view(self.region, *where).toreadonly()
+        array: npt.NDArray[Any] = np.ndarray(shape, dtype, buffer, 0, None, order)
+        return array if self.borrow else array.copy(order)
+
+    def _buffer(self, block: Block) -> npt.NDArray[np.uint8]:
+        view = np.frombuffer(self.arena.view(self.region, *block).toreadonly(), np.uint8)
+        if self.borrow:
+            return view
+        return view.copy() if self.spares is None or block[1] < LEAST_BYTES else self.spares.copy(view)
 
 
 class _Frame:
@@ -31,26 +67,32 @@ class _Frame:
         self._entries, sealed, *more = classes.loads(data)
         shape, columns, bulks = more or (ATOM, (), ())
         self._columns: Sequence[list[Any]] = columns
-        self.size, self.sealed, self._build = len(self._entries), frozenset(sealed), compiled(shape).build
+        self.size, self._sealed, self._build = len(self._entries), frozenset(sealed), compiled(shape).build
+        self.one_by_one = bool(sealed) or has_blocks(data)
         self._bulks = [(start, stop, classes.loads(pickled)) for start, stop, pickled in bulks]
         if sum([stop - start for start, stop, _ in bulks]) < self.size:
             self._spread_bulks()
-        if 0 < len(sealed) < self.size:  # the columns skip the sealed items, so build all rows now
-            places = [i for i in range(self.size) if i not in self.sealed]
-            built = self._build([self._entries[i] for i in places], *self._columns)
-            for place, item in zip(places, built, strict=True):
-                self._entries[place] = item
+        for place in sealed if len(sealed) < self.size else ():  # only the first column has cells for those
+            for column in columns:
+                column.insert(place, None)
 
-    def items(self, index: Sequence[int], unseal: Callable[[Any], Any]) -> Iterator[Any]:
-        entries, sealed = self._entries, self.sealed
+    def items(self, index: Sequence[int], source: _Source) -> Iterator[Any]:
+        entries, sealed = self._entries, self._sealed
+        if len(sealed) == self.size:
+            return (source.unseal(entries[i]) for i in index)
         if sealed:
-            return (unseal(entries[i]) if i in sealed else entries[i] for i in index)
+            rows = self._rows([i for i in index if i not in sealed], source)
+            return (source.unseal(entries[i]) if i in sealed else next(rows) for i in index)
+        return self._rows(index, source)
+
+    def _rows(self, index: Sequence[int], source: _Source) -> Iterator[Any]:
+        columns = self._entries, *self._columns
         if not isinstance(index, range):
             self._spread_bulks()
-            return self._build(*[[column[i] for i in index] for column in (entries, *self._columns)])
+            return self._build(source.array, *[[column[i] for i in index] for column in columns])
         if self._bulks:
             return _from_bulks(self._bulks, index.start, index.stop)
-        return self._build(*[column[index.start : index.stop] for column in (entries, *self._columns)])
+        return self._build(source.array, *[column[index.start : index.stop] for column in columns])
 
     def _spread_bulks(self) -> None:
         items = _from_bulks(self._bulks, 0, self.size)
@@ -97,8 +139,8 @@ class Decoder:
             del self._partly_read[serial]
         if len(columns) == 1:
             return self._read(columns[0], borrow, first)
-        streams, sealed = zip(*[self._read(column, borrow, first) for column in columns], strict=True)
-        return zip(*streams, strict=True), any(sealed)
+        streams, one_by_one = zip(*[self._read(column, borrow, first) for column in columns], strict=True)
+        return zip(*streams, strict=True), any(one_by_one)
 
     def _read(self, selection: Selection, borrow: bool, first: int) -> Items:
         frames, which, index = selection
@@ -108,8 +150,8 @@ class Decoder:
             return self._pick(frames[0], index[first:].tolist(), borrow)
         which, index = which[first:], index[first:]
         parts = [self._pick(frame, index[which == n].tolist(), borrow) for n, frame in enumerate(frames)]
-        streams, sealed = zip(*parts, strict=True)
-        return map(next, map(streams.__getitem__, which.tolist())), any(sealed)
+        streams, one_by_one = zip(*parts, strict=True)
+        return map(next, map(streams.__getitem__, which.tolist())), any(one_by_one)
 
     def _pick(self, frame: FrameRef, index: Sequence[int], borrow: bool) -> Items:
         if not index:
@@ -121,25 +163,5 @@ class Decoder:
             loaded = _Frame(self._arena.view(region, offset, length), self._classes)
         if index[-1] + 1 < loaded.size:
             self._partly_read[serial] = loaded, index[-1] + 1
-        return loaded.items(index, functools.partial(self._unseal, region, borrow)), bool(loaded.sealed)
-
-    def _unseal(self, region: int, borrow: bool, record: tuple[Any, ...]) -> Any:
-        form = record[0]
-        if form == PICKLE:
-            buffers = record[2] and [self._buffer(region, offset, size, borrow) for offset, size in record[2]]
-            data = record[1] if type(record[1]) is bytes else self._arena.view(region, *record[1])
-            return self._classes.loads(data, buffers)
-        if form == BYTES:
-            return bytes(self._arena.view(region, record[1], record[2]))
-        _, where, size, shape, dtype, order = record
-        if size >= LEAST_BYTES and self._spares is not None:
-            return np.ndarray(shape, dtype, self._buffer(region, where, size, borrow), 0, None, order)
-        buffer = where if type(where) is bytes else self._arena.view(region, where, size).toreadonly()
-        array: npt.NDArray[Any] = np.ndarray(shape, dtype, buffer, 0, None, order)
-        return array if borrow else array.copy(order)
-
-    def _buffer(self, region: int, offset: int, size: int, borrow: bool) -> npt.NDArray[np.uint8]:
-        view = np.frombuffer(self._arena.view(region, offset, size).toreadonly(), np.uint8)
-        if borrow:
-            return view
-        return view.copy() if self._spares is None or size < LEAST_BYTES else self._spares.copy(view)
+        source = _Source(self._arena, region, self._classes, self._spares, borrow)
+        return loaded.items(index, source), loaded.one_by_one

@@ -1,9 +1,10 @@
-"""Small items of one shape, as columns of plain values.
+"""Items of one shape, as columns of plain values.
 
 An item must be taken as it is when emitted, and pickling each one at once is slow. Most streams repeat one shape,
 say a dict with the same keys. So we write a loop for that very shape, which checks an item and appends each of its
 leaves to a column, where nothing can change it, and another that builds items from the columns. Those are pickled a
 frame at a time. `{"id": 7, "tags": ["a"]}` becomes a *row* of 7 in one column and a copy of `["a"]` in the next.
+A small array's cell holds its bytes; a larger one is copied to a block beside the frame, which its cell names.
 
 Only names that we make up go into the code. Keys and classes reach it as values.
 """
@@ -14,18 +15,19 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from ..node import SKIP
+from .arena import Block
 
 Shape = tuple[str, Any, tuple[Any, ...]]
 """A form, its detail, and the shapes of its parts:
 
     atom     likely type       a number, None, a string or short bytes
     flat     list or dict      any number of atoms, with atoms for keys
-    array    dtype             a small array of numbers, of any dimensions
+    array    dtype             an array of numbers, of any dimensions
     dict     keys              a part for each key
     tuple    class             a part for each place
     object   dataclass         one part, its `__dict__`
@@ -34,7 +36,9 @@ ATOM: Shape = ("atom", int, ())
 FLAT_DICT: Shape = ("flat", dict, ())
 
 LARGE_BYTES = 16 << 10
-"""A buffer of this size belongs in a block of its own, and not in a row."""
+"""A buffer of this size belongs in a block of its own, and not in a pickle."""
+_LARGE_CELL_BYTES = 4 << 10
+"""The same for an array in a row, whose block costs less to make."""
 FIELD_BYTES = 12
 """An estimate of what a number or a reference takes in a pickle."""
 EXHAUSTED: Any = object()
@@ -45,6 +49,14 @@ _MOST_DEPTH = 6
 _MOST_ATOMS = 64
 """A longer list is pickled faster than it is checked."""
 _PICKLING_HOOKS = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__del__"}
+
+
+class Blocks(Protocol):
+    """Where the large arrays of rows go."""
+
+    block_room: int
+
+    def place(self, array: np.ndarray[Any, Any]) -> Block: ...
 
 
 class _Shapeless(Exception):
@@ -80,7 +92,7 @@ def _describe(value: Any, counter: Iterator[int], depth: int) -> Shape:
         raise _Shapeless
     if _is_atom(value):
         return "atom", kind, ()
-    if kind is np.ndarray and value.nbytes < LARGE_BYTES and value.dtype.kind in "biufc":
+    if kind is np.ndarray and value.dtype.kind in "biufc":
         return "array", value.dtype.str, ()
     if kind is dict and value and all(type(key) is str for key in value):
         return "dict", tuple(value), parts(value.values())
@@ -106,16 +118,23 @@ def _is_plain(kind: type, *more_hooks: str) -> bool:
 
 
 _TAKE = """
-def take(outputs, columns, room):
+def take(outputs, columns, room, blocks):
     {columns} = columns
+    beside = 0
     for item in outputs:
         if item is SKIP: continue
         left = room - {size}
         {checks}
         if left <= 0: {misfit}
+        {adding}
         room = left
-        {appends}
     return EXHAUSTED, room
+"""
+_ADD_WITH_ARRAYS = """
+        if beside and beside > blocks.block_room: {misfit}
+        {cells}
+        {appends}
+        if beside: beside = item = {variables} = 0  # the next item can then use the same memory, which is in the cache
 """
 _MISFIT = "return item, room"
 
@@ -123,22 +142,29 @@ _MISFIT = "return item, room"
 class Compiled:
     """The loops for one shape."""
 
-    take: Callable[[Iterator[Any], list[list[Any]], int], tuple[Any, int]]
-    """`take(outputs, columns, room)` adds a row for each output, while they fit the shape and `room` bytes. It returns
-    the first that does not, or else `EXHAUSTED`, and the room that is left. The first column grows last."""
+    take: Callable[[Iterator[Any], list[list[Any]], int, Blocks], tuple[Any, int]]
+    """`take(outputs, columns, room, blocks)` adds a row for each output, while they fit the shape and `room` bytes. It
+    returns the first that does not, or else `EXHAUSTED`, and the room that is left. The first column grows last."""
     build: Callable[..., Iterator[Any]]
-    """`build(*columns)` makes the items one by one. Each row may be used once, for its item owns the lists in it."""
+    """`build(load, *columns)` makes the items one by one, with `load(block, dimensions, dtype)` for each large array.
+    Each row may be used once, for its item owns the lists in it."""
 
     def __init__(self, shape: Shape) -> None:
         code = _Code(shape)
         leaves = code.leaves or ["None"]
         self.width = len(leaves)
         columns, cells = ([f"{name}{n}" for n in range(self.width)] for name in ("column", "cell"))
+        adding = (_ADD_WITH_ARRAYS if code.cells else "{appends}").format(
+            cells="; ".join(code.cells),
+            appends="; ".join(map("{}.append({})".format, reversed(columns), reversed(leaves))),
+            variables=" = ".join(code.variables),
+            misfit=_MISFIT,
+        )
         text = _TAKE.format(
             columns=_display(columns),
             size=FIELD_BYTES * (self.width + 1),
             checks="\n        ".join(code.checks),
-            appends="; ".join(map("{}.append({})".format, reversed(columns), reversed(leaves))),
+            adding=adding,
             misfit=_MISFIT,
         )
         rows = (
@@ -146,7 +172,8 @@ class Compiled:
             if code.item == "cell0"
             else f"({code.item} for {_display(cells)} in zip(*columns, strict=True))"
         )
-        exec(compile(f"{text}\nbuild = lambda *columns: {rows}", f"{__file__}<compiled>", "exec"), code.names)
+        text += f"build = lambda load, *columns: {rows}"
+        exec(compile(text, f"{__file__}<compiled>", "exec"), code.names)
         self.take, self.build = code.names["take"], code.names["build"]
 
 
@@ -166,8 +193,10 @@ class _Code:
         self.names: dict[str, Any] = {"SKIP": SKIP, "EXHAUSTED": EXHAUSTED, "NUMBERS": _NUMBERS}
         self.checks: list[str] = []
         self.leaves: list[str] = []
+        self.cells: list[str] = []
+        """Statements that copy the arrays, once all checks have passed."""
+        self.variables: list[str] = []
         self._mutable = collections.defaultdict[type, list[str]](list)
-        self._variables = (f"v{number}" for number in itertools.count())
         self.item = self._visit(shape, "item")
         for alike in self._mutable.values():  # a pickle keeps shared parts shared, and rows would not
             if len(alike) == 2:
@@ -195,20 +224,12 @@ class _Code:
             self._check_atom("atom", int, indent="    ")
             return self._leaf(f"{value}.copy()")
         if form == "array":
-            dtype, data = self._name(np.dtype(detail)), next(self._variables)
-            self._require(
-                f"{value}.dtype is {dtype} or ({value}.dtype == {dtype} and not {value}.dtype.metadata)"
-            )
-            self._require(f"{value}.nbytes < {LARGE_BYTES}")
-            self._require(f"{value}.ndim < 2 or not {value}.flags.fnc")
-            self.checks += f"{data} = {value}.tobytes()", f"left -= len({data})"
-            dimensions, data = self._leaf(f"{value}.shape"), self._leaf(data)
-            return f"{self._name(np.ndarray)}({dimensions}, {dtype}, bytearray({data}))"
+            return self._visit_array(value, self._name(np.dtype(detail)))
         if form == "object":
             fields = self._visit(parts[0], self._assign(f"{value}.__dict__"))
             return f"{self._name(_instance)}({self._name(kind)}, {fields})"
         self._require(f"len({value}) == {len(parts)}")
-        members = [next(self._variables) for _ in parts]
+        members = [self._variable() for _ in parts]
         self.checks.append(f"{_display(members)} = {value}")
         if form == "tuple":
             fields = _display(map(self._visit, parts, members))
@@ -218,6 +239,19 @@ class _Code:
             self._require(f"{found} is {key} or (type({found}) is str and {found} == {key})")
             pairs.append(f"{key}: {self._visit(part, self._assign(f'{value}[{found}]'))}")
         return f"{{{', '.join(pairs)}}}"
+
+    def _visit_array(self, value: str, dtype: str) -> str:
+        self._require(
+            f"{value}.dtype is {dtype} or ({value}.dtype == {dtype} and not {value}.dtype.metadata)"
+        )
+        self._require(f"{value}.ndim < 2 or not {value}.flags.fnc")
+        size, data = self._assign(f"{value}.nbytes"), self._variable()
+        is_small = f"{size} < {_LARGE_CELL_BYTES}"
+        self.checks += f"if {is_small}: left -= {size}", f"else: beside += {size}"
+        self.cells.append(f"{data} = {value}.tobytes() if {is_small} else blocks.place({value})")
+        dimensions, cell = self._leaf(f"{value}.shape"), self._leaf(data)
+        small = f"{self._name(np.ndarray)}({dimensions}, {dtype}, bytearray({cell}))"
+        return f"({small} if type({cell}) is bytes else load({cell}, {dimensions}, {dtype}))"
 
     def _check_atom(self, value: str, likely: type, indent: str = "") -> None:
         is_text = f"type({value}) is str or (type({value}) is bytes and len({value}) < {LARGE_BYTES})"
@@ -233,8 +267,12 @@ class _Code:
         self.checks.append(f"if not ({condition}): {_MISFIT}")
 
     def _assign(self, expression: str) -> str:
-        self.checks.append(f"{(variable := next(self._variables))} = {expression}")
+        self.checks.append(f"{(variable := self._variable())} = {expression}")
         return variable
+
+    def _variable(self) -> str:
+        self.variables.append(f"v{len(self.variables)}")
+        return self.variables[-1]
 
     def _leaf(self, expression: str) -> str:
         self.leaves.append(expression)

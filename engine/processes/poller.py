@@ -10,6 +10,8 @@ from collections.abc import Callable
 
 from .link import Link
 
+_AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
 
 class Poller:
     def __init__(self) -> None:
@@ -57,7 +59,7 @@ class Peer(Link):
         unsent, was_waiting = self.unsent, bool(self.unsent)
         unsent += data
         try:
-            sent = self.socket.send(unsent, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+            sent = self.socket.send(unsent, _AT_ONCE)
         except BlockingIOError:
             sent = 0
         except OSError:  # the peer is gone, which the reading side will see

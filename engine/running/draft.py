@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..memory.arena import Block
 from ..memory.codec import Encoder, Holding
 from ..memory.keys import group_or_none, groups_of
 from ..memory.shapes import ATOM, Shape, compiled
@@ -46,6 +47,12 @@ class Draft:
         """For each output the first cell of its row, its sealed record, or a stand-in if it is part of a bulk."""
         self.sent = 0
         """How many of `items` are in earlier frames."""
+        self._held: list[tuple[int, Holding]] = []
+        """What the unsent outputs have beside the frame, each after its place in `items`."""
+        self.block_bytes = 0
+        """The size of those."""
+        self.block_room = 0
+        """How many more such bytes rows may bring."""
         self._start_frame()
         self.reshape(ATOM)
 
@@ -57,6 +64,13 @@ class Draft:
         """Only while it has no rows."""
         self.shape, self.take_rows = shape, compiled(shape).take
         self.columns = [self.items, *([] for _ in range(compiled(shape).width - 1))]
+
+    def place(self, array: np.ndarray[Any, Any]) -> Block:
+        """Copy a large array of the row that is about to be added."""
+        with self._encoder.lock:
+            holding = self._encoder.place(array)
+            self._hold(holding)
+        return holding[0]
 
     def seal(self, item: Any, port: int) -> Sealed:
         """Encode an item as it is now. The result must be given to `add` or `discard`."""
@@ -71,8 +85,8 @@ class Draft:
 
     def add(self, sealed: Sealed) -> None:
         self._sealed[len(self.items) - self.sent] = sealed
-        if sealed.holdings:
-            self.block_bytes += sealed.size
+        for holding in sealed.holdings:
+            self._hold(holding)
         self.items.append(sealed.record)
 
     def add_bulk(self, items: Sequence[Any], data: bytes) -> None:
@@ -85,12 +99,12 @@ class Draft:
         self._encoder.release(sealed.holdings)
 
     def abandon(self) -> list[int]:
-        """Drop the sealed outputs that have not been written, and return their ports."""
-        dropped = self._sealed.values()
-        for sealed in dropped:
-            self.discard(sealed)
+        """Drop what has not been written, and return the ports of the sealed outputs among it."""
+        ports = [sealed.port for sealed in self._sealed.values()]
+        self._encoder.release([holding for _, holding in self._held])
+        self._held, self.block_bytes = [], 0
         self._start_frame()
-        return [sealed.port for sealed in dropped]
+        return ports
 
     def write(self, count: int) -> Written:
         """Make a frame of the unsent ones among the first `count` of `items`."""
@@ -109,12 +123,13 @@ class Draft:
             groups = self._groups(columns)
             for start, stop, _ in self._bulks:
                 items[start:stop] = [None] * (stop - start)
-        holdings = [holding for each in sealed.values() for holding in each.holdings]
+        held = [(place - self.sent, holding) for place, holding in self._held if place < count]
         contents = items, list(sealed), self.shape, columns[1:], self._bulks
-        offset, length = self._encoder.write(contents, holdings, self.block_bytes)
-        frame = offset, length, length + self.block_bytes, len(items)
+        frame = *self._encoder.write(contents, held), len(items)
         for column in self.columns[1:]:  # only now, because a write that fails is tried again
             del column[:rows]
+        del self._held[: len(held)]
+        self.block_bytes = sum([size for _, ((_, size), _) in self._held])
         self.sent = count
         self._start_frame()
         return tuple.__new__(Written, (frame, ports, groups, letters))
@@ -127,14 +142,18 @@ class Draft:
     def _start_frame(self) -> None:
         self._sealed: dict[int, Sealed] = {}
         self._bulks: list[tuple[int, int, bytes]] = []
-        self.block_bytes = 0
+
+    def _hold(self, holding: Holding) -> None:
+        self._held.append((len(self.items), holding))
+        self.block_bytes += holding[0][1]
+        self.block_room -= holding[0][1]
 
     def _groups(self, columns: list[list[Any]]) -> tuple[bytes, ...]:
         (items, *others), sealed, places = columns, self._sealed, list(self._sealed)
         is_row = np.ones(len(items), bool)
         is_row[places] = False
         firsts = list(itertools.compress(items, is_row.tolist())) if sealed else items
-        values = functools.partial(compiled(self.shape).build, firsts, *others)
+        values = functools.partial(compiled(self.shape).build, self._encoder.peek, firsts, *others)
         groups = np.zeros((len(self._reader_keys), len(items)), np.uint8)
         for slot, (key, port) in enumerate(self._reader_keys):
             groups[slot, places] = [each.groups[slot] for each in sealed.values()]

@@ -19,7 +19,7 @@ Generators = tuple[Any, Any, Any]
 
 
 def seed_generators(ctx: Context, *path: int) -> None:
-    seed = ctx.rng(1, *path).integers(2**32, size=4, dtype=np.uint32)
+    seed = ctx.rng(1, *path).bit_generator.random_raw(2).view(np.uint32)
     random.seed(seed.tobytes())
     np.random.seed(seed)
     if torch := sys.modules.get("torch"):

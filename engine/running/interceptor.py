@@ -211,7 +211,8 @@ class Interceptor:
         elif self._halted != FAILED:
             blob = self._instances.snapshot()
             with self._encoder.lock:
-                record, size, holdings = self._encoder.seal(blob)
-                offset, length = self._encoder.write(([record], [0], ATOM, [], []), holdings, size)
-            return offset, length, size, 1
+                record, _, holdings = self._encoder.seal(blob)
+                return *self._encoder.write(
+                    ([record], [0], ATOM, [], []), [(0, each) for each in holdings]
+                ), 1
         return None

@@ -99,7 +99,7 @@ class Outbox:
         """
         outputs, draft = iter(outputs), self.draft
         while True:
-            misfit, self._room = draft.take_rows(outputs, draft.columns, self._room)
+            misfit, self._room = draft.take_rows(outputs, draft.columns, self._room, draft)
             if misfit is EXHAUSTED:
                 return
             yield from other(misfit)
@@ -294,8 +294,9 @@ class Outbox:
 
     def _measure_room(self) -> None:
         needs_a_look = self._replay is not None or 0 not in self.wanted_ports
-        room = 0 if needs_a_look else min(self._pickle_bytes, self._allowance.unchecked_bytes)
-        self._room = self._full_room = max(0, room)
+        room = 0 if needs_a_look else max(0, self._allowance.unchecked_bytes)
+        self._room = self._full_room = min(room, self._pickle_bytes)
+        self.draft.block_room = min(room, self._frame_bytes)
 
     def _mark(self, count: int) -> tuple[int, int]:
         """`done` and `extra` after the first `count` of the draft's items."""

@@ -176,8 +176,8 @@ class Runner:
             return
         inputs: Iterable[Any] = positions[first:]
         if order.columns:
-            inputs, has_sealed = self._decoder.open(order.columns, self._options.borrow, first)
-            inputs = _announced(inputs, positions[first:], gauge) if has_sealed else inputs
+            inputs, one_by_one = self._decoder.open(order.columns, self._options.borrow, first)
+            inputs = _announced(inputs, positions[first:], gauge) if one_by_one else inputs
         call = self._callable(order)
         if self._single and order.kind == WORK:
             for gauge[0], item in zip(unbegun, inputs, strict=False):
