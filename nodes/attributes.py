@@ -17,7 +17,7 @@ from headrace.storage.changes import Add, Remove, Replace
 from headrace.storage.constraints import parse_constraint
 from headrace.storage.staging import Request, StagedWriter
 from headrace.storage.table import Table
-from headrace.storage.table_file import Claim, TableFile
+from headrace.storage.table_file import TableFile, claim_store
 
 from .columns import Columns
 from .functions import Setup, build, has_state
@@ -56,7 +56,7 @@ class SetAttributes(Transform[T, T]):
         return {"directory": str(self._directory)}
 
     def claim(self, job: Job) -> contextlib.AbstractContextManager[object]:
-        return contextlib.closing(Claim(self._directory))
+        return contextlib.closing(claim_store(self._directory))
 
     def open(self, ctx: Context) -> None:
         self._fn, self._checkpointed = build(self._fn), ctx.job.checkpointed

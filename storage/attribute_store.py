@@ -22,10 +22,10 @@ from .attribute import (
 )
 from .changes import Add, Change, Hosts, Remove, Replace, check
 from .constraints import parse_constraint
-from .disk import DISK, Disk, explained
+from .disk import DISK, Disk, Lock, explained
 from .errors import Code, StatusError
 from .table import Table
-from .table_file import Claim, TableFile
+from .table_file import TableFile, claim_store
 
 Names = Iterable[str | int] | str | int
 """A filter. An empty one lets all through."""
@@ -40,7 +40,7 @@ class AttributeStore:
     this object's memory.
     """
 
-    _claim: Claim | None = None
+    _claim: Lock | None = None
 
     def __init__(self, directory: str | os.PathLike[str], *, create: bool = True, disk: Disk = DISK) -> None:
         self.directory = Path(directory).expanduser().absolute()
@@ -52,7 +52,6 @@ class AttributeStore:
         self._disk = disk
         self._file = TableFile(self.directory, disk)
         self._reported = Table()
-        self._writer_pid = 0
         self._mutex = threading.RLock()
         self._closed = False
         self._file.current()
@@ -145,8 +144,8 @@ class AttributeStore:
             self._reported.check(reported)
             if stored.rows:
                 if self._claim is None:
-                    self._claim, self._writer_pid = Claim(self.directory, self._disk), os.getpid()
-                if self._writer_pid != os.getpid():
+                    self._claim = claim_store(self.directory, self._disk)
+                if not self._claim.is_ours:
                     raise StatusError(
                         Code.FAILED_PRECONDITION, "a forked process cannot write to its parent's store"
                     )

@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from .disk import DISK, explained
+from .disk import DISK, Lock, explained
 from .errors import Code, StatusError
 from .journal import Journal, read_journal
 
@@ -25,14 +25,9 @@ class CheckpointStore:
             _make_private(self.folder)
             self._journal = Journal(self.folder / "checkpoint.journal", mode=0o600)
             held.callback(self._journal.close)
-            fence = DISK.lock(self.folder / "checkpoint.fence", 0o600, _FENCE_WAIT_S)
-            if fence is None:
-                raise StatusError(
-                    Code.FAILED_PRECONDITION,
-                    f"processes of an earlier run on {self.folder} are still alive; end them and run again",
-                )
-            self.fence = fence
-            held.callback(os.close, fence)  # not unlocked, which would free it for the processes too
+            refusal = f"processes of an earlier run on {self.folder} are still alive; end them and run again"
+            self.fence = Lock(self.folder / "checkpoint.fence", refusal, 0o600, _FENCE_WAIT_S).fd
+            held.callback(os.close, self.fence)  # not unlocked, which would free it for the processes too
             self._journal.recover()
             self._held = held.pop_all()
 

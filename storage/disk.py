@@ -136,3 +136,24 @@ class Disk:
 
 
 DISK = Disk()
+
+
+class Lock:
+    """A lock on a file or a folder. If another keeps it for `wait_s`, the error says `refusal`."""
+
+    def __init__(
+        self, path: Path, refusal: str, mode: int = 0o666, wait_s: float = 0, disk: Disk = DISK
+    ) -> None:
+        if (fd := disk.lock(path, mode, wait_s)) is None:
+            raise StatusError(Code.FAILED_PRECONDITION, refusal)
+        self.fd, self._disk, self._pid = fd, disk, os.getpid()
+
+    @property
+    def is_ours(self) -> bool:
+        """False in a forked child, which must leave its parent's lock and files alone."""
+        return self._pid == os.getpid()
+
+    def close(self) -> None:
+        if self.is_ours:
+            self._disk.unlock(self.fd)
+        self._disk.close(self.fd)

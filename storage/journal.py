@@ -11,12 +11,10 @@ and needs no lock. What reading can find:
 """
 
 import contextlib
-import os
 from pathlib import Path
 
 from . import records
-from .disk import DISK, Disk, explained, status_of
-from .errors import Code, StatusError
+from .disk import DISK, Disk, Lock, explained, status_of
 from .records import SEAL_BYTES, Contents, Damaged, Mirror
 
 _RESERVE = bytes(64 << 10)
@@ -49,11 +47,8 @@ def follow_journal(path: Path, disk: Disk, known: Contents[Mirror] | None) -> Co
     return None
 
 
-def locked(folder: Path) -> StatusError:
-    return StatusError(
-        Code.FAILED_PRECONDITION,
-        f"{folder} is locked: another job, node or program is writing to it, or a process of an earlier run lives on",
-    )
+def locked(folder: Path) -> str:
+    return f"{folder} is locked: another job, node or program is writing to it, or a process of an earlier run lives on"
 
 
 class Journal:
@@ -67,12 +62,9 @@ class Journal:
         self._seal = b""
         self._end = self._size = 0
         self._unsettled = False
-        self._pid = os.getpid()
         with explained(f"open {path.parent}"):
             disk.make_folder(path.parent)
-            self._lock = disk.lock(path.with_suffix(".lock"), mode, wait_s)
-        if self._lock is None:
-            raise locked(path.parent)
+            self._lock: Lock | None = Lock(path.with_suffix(".lock"), locked(path.parent), mode, wait_s, disk)
 
     def recover(self) -> Contents[memoryview] | None:
         """Read the journal, and make durable all that it shows: the last writer may have died before a sync."""
@@ -128,13 +120,11 @@ class Journal:
         if self._lock is None:
             return
         lock, self._lock = self._lock, None
-        if self._pid == os.getpid():  # a forked child must leave its parent's file and lock alone
-            if self._size > self._end:
-                with contextlib.suppress(OSError):
-                    self._disk.truncate(self._fd, self._end)
-            self._disk.unlock(lock)
+        if lock.is_ours and self._size > self._end:
+            with contextlib.suppress(OSError):
+                self._disk.truncate(self._fd, self._end)
+        lock.close()
         self._adopt(-1, b"", 0)
-        self._disk.close(lock)
 
     def _adopt(self, fd: int, seal: bytes, end: int) -> None:
         old, self._fd, self._seal, self._end, self._size, self._unsettled = self._fd, fd, seal, end, end, True

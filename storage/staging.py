@@ -23,7 +23,7 @@ Request = Add | Remove | Replace
 
 
 class StagedWriter:
-    """Writes to the store in `folder` under the name `writer`. Someone must hold the folder's `Claim`."""
+    """Writes to the store in `folder` under the name `writer`. Someone must hold the lock of `claim_store`."""
 
     def __init__(self, folder: Path, writer: str, disk: Disk = DISK, job: str = "", attempt: int = 0) -> None:
         self._folder, self._writer = folder, writer

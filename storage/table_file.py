@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from .changes import Change
-from .disk import DISK, Disk, explained
+from .disk import DISK, Disk, Lock, explained
 from .errors import StatusError
 from .journal import Journal, follow_journal, locked
 from .records import Contents, Mirror
@@ -16,28 +16,18 @@ MIN_LOG_BYTES = 256 << 10
 _DYING_WRITER_S = 10.0
 
 
-class Claim:
+def claim_store(folder: Path, disk: Disk = DISK) -> Lock:
     """The right to write to a store.
 
     It is apart from the journal's lock because a job keeps it while the process that writes is replaced.
     """
-
-    def __init__(self, folder: Path, disk: Disk = DISK) -> None:
-        with explained(f"write to {folder}"):
-            disk.make_folder(folder)
-            fd = disk.lock(folder / "attributes.claim", 0o666, 0)
-        if fd is None:
-            raise locked(folder)
-        self._fd, self._disk, self._pid = fd, disk, os.getpid()
-
-    def close(self) -> None:
-        if self._pid == os.getpid():
-            self._disk.unlock(self._fd)
-        self._disk.close(self._fd)
+    with explained(f"write to {folder}"):
+        disk.make_folder(folder)
+        return Lock(folder / "attributes.claim", locked(folder), disk=disk)
 
 
 class TableFile:
-    """It only reads until `start_writing`, for which someone must hold the folder's `Claim`."""
+    """It only reads until `start_writing`, for which someone must hold the lock of `claim_store`."""
 
     def __init__(self, folder: Path, disk: Disk = DISK) -> None:
         self._path, self._disk = folder / "attributes.journal", disk

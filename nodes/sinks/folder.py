@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from headrace.engine import Code, Job, StatusError
-from headrace.storage import DISK
+from headrace.storage.disk import DISK, Lock
 
 _PART = re.compile(r"part-\d{5,}-\d{7,}(\..+)?")
 _STAGING = re.compile(r"\.headrace-[0-9a-f]+(\.\w+)?")
@@ -42,15 +42,8 @@ class OutputFolder:
         if self._path.is_file():
             raise StatusError(Code.INVALID_ARGUMENT, f"{self._path} is a file, but a sink writes a folder")
         self._path.mkdir(parents=True, exist_ok=True)
-        lock = DISK.lock(self._path, 0, wait_s=0)
-        if lock is None:
-            raise StatusError(
-                Code.FAILED_PRECONDITION,
-                f"another sink is writing to {self._path}; each needs a folder of its own",
-            )
-        with contextlib.ExitStack() as held:
-            held.callback(DISK.close, lock)
-            held.callback(DISK.unlock, lock)
+        refusal = f"another sink is writing to {self._path}; each needs a folder of its own"
+        with contextlib.closing(Lock(self._path, refusal)):
             if self._stagings_of_job():
                 self._take_over()
             else:
