@@ -13,9 +13,9 @@ import numpy as np
 from headrace.engine import Context, EndOfStream, GraphError, Job, Many, NodeOptions, SourceNode, Transform
 from headrace.storage.attribute import Row, check_host
 from headrace.storage.attribute_store import require_store
-from headrace.storage.changes import Add, Remove, Replace
+from headrace.storage.changes import Add, Remove, Replace, Request
 from headrace.storage.constraints import parse_constraint
-from headrace.storage.staging import Request, StagedWriter
+from headrace.storage.staging import StagedWriter
 from headrace.storage.table import Table
 from headrace.storage.table_file import TableFile, claim_store
 

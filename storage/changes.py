@@ -48,6 +48,9 @@ class Replace:
     prefix: str | None = CENTRAL
 
 
+Request = Add | Remove | Replace
+
+
 @dataclass(slots=True)
 class Change:
     """A request that breaks no rule by itself. Its fields are part of the stored format."""
@@ -63,13 +66,11 @@ class Change:
         return self.prefix == REPORTED or REPORTED in map(prefix_of, keys)
 
 
-def check(request: Add | Remove | Replace) -> Change:
+def check(request: Request) -> Change:
     change = Change("add", {}, {})
     if isinstance(request, Replace):
-        change.verb, change.prefix = (
-            "replace",
-            None if request.prefix is None else check_prefix(request.prefix),
-        )
+        change.verb = "replace"
+        change.prefix = None if request.prefix is None else check_prefix(request.prefix)
     elif isinstance(request, Remove):
         change.verb = "remove"
     elif not isinstance(request, Add):
@@ -78,7 +79,7 @@ def check(request: Add | Remove | Replace) -> Change:
         raise invalid(f"expected a mapping of hosts to attributes, not {reprlib.repr(request.mapping)}")
     rows, classes = change.rows, dict[str, type]()
     for given, attributes in request.mapping.items():
-        if host := routine(given, attributes, classes):
+        if host := plain_host(given, attributes, classes):
             row = dict(attributes)  # type: ignore[arg-type]
         else:
             row = _checked_row(host := check_host(given), attributes, change)
@@ -94,7 +95,7 @@ def check(request: Add | Remove | Replace) -> Change:
     return change
 
 
-def routine(host: Any, attributes: Any, classes: dict[str, type]) -> str | None:
+def plain_host(host: Any, attributes: Any, classes: dict[str, type]) -> str | None:
     """A shortcut: the host's name, if its attributes are plainly valid and like ones that were checked before."""
     if type(attributes) is not dict:
         return None

@@ -14,12 +14,10 @@ from typing import Any
 import orjson
 
 from .attribute import invalid
-from .changes import Add, Change, Remove, Replace, check, classes_of, routine
+from .changes import Add, Change, Request, check, classes_of, plain_host
 from .disk import DISK, Disk
 from .errors import Code, StatusError
 from .table_file import TableFile
-
-Request = Add | Remove | Replace
 
 
 class StagedWriter:
@@ -85,7 +83,7 @@ class StagedWriter:
         mapping: Any = request.mapping
         if self._classes and type(mapping) is dict and len(mapping) == 1:
             (given,) = mapping
-            if host := routine(given, attributes := mapping[given], self._classes):
+            if host := plain_host(given, attributes := mapping[given], self._classes):
                 if (row := self._open[-1].rows.setdefault(host, copy := attributes.copy())) is not copy:
                     row |= copy
                 return

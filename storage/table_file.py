@@ -34,12 +34,12 @@ class TableFile:
         self._table = Table()
         self._known: Contents[Mirror] | None = None
         self._journal: Journal | None = None
-        self._writer: int | None = None
+        self._writer_pid: int | None = None
         """The process whose table is known to equal the journal. Any failed write clears it."""
         self._mirror_bytes = self._log_bytes = 0
 
     def current(self) -> Table:
-        if self._writer != os.getpid():
+        if self._writer_pid != os.getpid():
             known, self._known = self._known, None
             contents = follow_journal(self._path, self._disk, known)
             self._table = self._table.updated(contents)
@@ -49,13 +49,13 @@ class TableFile:
     def start_writing(self) -> Table:
         if self._journal is None:
             self._journal = Journal(self._path, wait_s=_DYING_WRITER_S, disk=self._disk)
-        if self._writer is None:
+        if self._writer_pid is None:
             self._known = None
             contents = self._journal.recover()
             self._table = self._table.updated(contents)
             self._mirror_bytes = len(contents.mirror or b"") if contents else 0
             self._log_bytes = sum(map(len, contents.edits)) if contents else 0
-            self._writer = os.getpid()
+            self._writer_pid = os.getpid()
         return self._table
 
     def write(self, changes: list[Change], marks: dict[str, int], encoded: bytes | None = None) -> None:
@@ -63,7 +63,7 @@ class TableFile:
         table = self.start_writing()
         assert self._journal is not None
         edit = encode_edit(encoded or changes, marks)
-        writer, self._writer = self._writer, None
+        writer_pid, self._writer_pid = self._writer_pid, None
         if not self._mirror_bytes or self._log_bytes > max(2 * self._mirror_bytes, MIN_LOG_BYTES):
             self._compact(self._journal)
         for change in changes:
@@ -71,7 +71,7 @@ class TableFile:
         table.marks.update(marks)
         self._journal.append(edit)
         self._log_bytes += len(edit)
-        self._writer = writer
+        self._writer_pid = writer_pid
 
     def close(self) -> None:
         if self._journal is not None:
@@ -80,9 +80,9 @@ class TableFile:
                 slow = self._table.hosts_changed > PAGES // 16
                 # A copy that is cut within a log passes for a torn tail. Cut within a mirror, it is refused.
                 cheap = self._log_bytes > 0 and self._mirror_bytes < MIN_LOG_BYTES
-                if self._writer == os.getpid() and (slow or cheap):
+                if self._writer_pid == os.getpid() and (slow or cheap):
                     self._compact(self._journal)
-        self._journal, self._writer, self._known, self._table = None, None, None, Table()
+        self._journal, self._writer_pid, self._known, self._table = None, None, None, Table()
 
     def _compact(self, journal: Journal) -> None:
         mirror = self._table.mirror()

@@ -207,7 +207,7 @@ def test_every_acknowledged_change_survives_whole(run_machine, machine):
 @pytest.mark.parametrize(
     "bug",
     [
-        (StoreMachine, TableFile, "write", "self._writer, None", "self._writer, self._writer"),
+        (StoreMachine, TableFile, "write", "self._writer_pid, None", "self._writer_pid, self._writer_pid"),
         (StoreMachine, Table, "apply", "self.types.pop(key, None)", "pass"),
         (StagingMachine, StagedWriter, "commit", "{self._writer: number + 1}", "{}"),
         (StagingMachine, StagedWriter, "stage", "self._types |= types", "pass"),
