@@ -1,6 +1,10 @@
 """`Columns`: many rows, held as one array for each field."""
 
+import contextlib
+import dataclasses
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -112,6 +116,21 @@ def join_arrays(arrays: Sequence[npt.NDArray[Any]], what: str) -> npt.NDArray[An
     if any(isinstance(array, np.ma.MaskedArray) for array in arrays):
         return np.ma.concatenate(arrays)  # type: ignore[no-any-return, no-untyped-call, unused-ignore]
     return np.concatenate(arrays, dtype=dtype)
+
+
+def dataclass_values(instance: Any) -> dict[str, Any]:
+    """Unlike `dataclasses.asdict`, it neither copies the values nor looks inside them."""
+    return {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)}
+
+
+def to_fields(rows: Sequence[dict[str, Any]], names: Iterable[str] | None = None) -> dict[str, list[Any]]:
+    """The values for each of `names`, or else for each key in the order of appearance. A missing one is None."""
+    if names is None:
+        if rows and sum(map(len, rows)) == len(rows) * len(rows[0]):
+            with contextlib.suppress(KeyError):
+                return {name: list(map(operator.itemgetter(name), rows)) for name in rows[0]}
+        names = dict.fromkeys(itertools.chain.from_iterable(rows))
+    return {name: list(map(dict.get, rows, itertools.repeat(name))) for name in names}
 
 
 def to_rows(names: Sequence[str], columns: Sequence[Iterable[Any]]) -> list[dict[str, Any]]:

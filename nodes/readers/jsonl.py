@@ -5,10 +5,8 @@ would round (integers beyond 64 bits). pyarrow, if it is there, makes the batche
 flat and alike.
 """
 
-import contextlib
 import itertools
 import json
-import operator
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Unpack
@@ -19,7 +17,7 @@ import orjson
 
 from headrace.engine import Code, Reject, StatusError
 
-from ..columns import Columns
+from ..columns import Columns, to_fields
 from .blocks import Block
 from .fields import Field, Types, check_names, to_array
 from .files import Paths
@@ -101,14 +99,7 @@ class ReadJsonl(TextReader):
                 f"ReadJsonl: a batch of {len(rows)} empty objects has no column to hold them; pass columns="
             )
             return Reject(rows, StatusError(Code.INVALID_ARGUMENT, cause))
-        columns = None
-        if self._columns is None and sum(map(len, rows)) == len(rows) * len(rows[0]):
-            with contextlib.suppress(KeyError):
-                columns = {name: list(map(operator.itemgetter(name), rows)) for name in rows[0]}
-        if columns is None:
-            names = self._columns or dict.fromkeys(itertools.chain.from_iterable(rows))
-            columns = {name: list(map(dict.get, rows, itertools.repeat(name))) for name in names}
-        fields = self._fields
+        columns, fields = to_fields(rows, self._columns), self._fields
         return Columns(
             {name: fields[name].array(v) if name in fields else _inferred(v) for name, v in columns.items()}
         )

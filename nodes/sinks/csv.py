@@ -20,7 +20,7 @@ from headrace.engine import GraphError
 
 from ..columns import Columns
 from .base import FileSink, SinkOptions
-from .tables import as_mappings, fields_of, refuse_unknown, weave
+from .tables import fields_of, refuse_unknown, weave
 
 _SIGNS = "=+-@\uff1d\uff0b\uff0d\uff20"  # and their full-width forms
 _FORMULA = re.compile(rf"'*(?:[\t\r]|[\s\0\ufeff]*[{re.escape(_SIGNS)}])")
@@ -74,7 +74,7 @@ class WriteCsv(FileSink):
         return self._lines(_never_blank([self._escaped([name]) for name in self.layout]))
 
     def encode(self, rows: Sequence[Any]) -> bytes:
-        return self._table(fields_of(as_mappings(rows, self._given)), len(rows))
+        return self._table(fields_of(rows, self._given), len(rows))
 
     def encode_batch(self, batch: Columns) -> bytes:
         return self._table(batch, batch.num_rows)

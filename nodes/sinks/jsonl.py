@@ -18,7 +18,7 @@ import orjson
 
 from headrace.engine import GraphError
 
-from ..columns import Columns
+from ..columns import Columns, dataclass_values
 from .base import FileSink, SinkOptions
 from .tables import weave
 
@@ -97,7 +97,7 @@ def _plain(value: Any) -> Any:
         case os.PathLike():
             return os.fspath(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return dataclass_values(value)
     raise TypeError(f"JSON has no form for {type(value).__name__}; convert it in an earlier step")
 
 

@@ -10,7 +10,7 @@ from headrace.engine import Context, GraphError
 from ..columns import Columns
 from ..extras import require
 from .base import Encoded, FileSink, SinkOptions
-from .tables import as_mappings, fields_of
+from .tables import fields_of
 
 _COMPRESSIONS = (None, "snappy", "zstd", "gzip", "lz4", "brotli")
 
@@ -45,7 +45,7 @@ class WriteParquet(FileSink):
         super().open(ctx)
 
     def encode(self, rows: Sequence[Any]) -> Encoded:
-        return self._record(fields_of(as_mappings(rows, self._given and self._given.names)))
+        return self._record(fields_of(rows, self._given and self._given.names))
 
     def encode_batch(self, batch: Columns) -> Encoded:
         return self._record(batch)

@@ -1,27 +1,15 @@
 """What the sinks for tables share: rows as named fields, and lines from columns of cells."""
 
 import dataclasses
-import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-
-def as_mappings(rows: Sequence[Any], names: Sequence[str] | None) -> Sequence[Mapping[str, Any]]:
-    """`names`, if the user gave them, are the fields of plain tuples and lists."""
-    return rows if set(map(type, rows)) == {dict} else [_as_mapping(row, names) for row in rows]
+from ..columns import dataclass_values, to_fields
 
 
-def fields_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    """The values of each field, in the order in which the fields appear. A missing value is None."""
-    fields = None
-    if len(set(map(len, rows))) == 1 and set(map(type, rows)) == {dict}:
-        try:
-            fields = {name: list(map(operator.itemgetter(name), rows)) for name in rows[0]}
-        except KeyError:
-            fields = None
-    if fields is None:
-        names = {name: None for row in rows for name in row}
-        fields = {name: [row.get(name) for row in rows] for name in names}
+def fields_of(rows: Sequence[Any], names: Sequence[str] | None = None) -> dict[str, list[Any]]:
+    """The values of each field. `names`, if the user gave them, are the fields of plain tuples and lists."""
+    fields = to_fields(rows if set(map(type, rows)) == {dict} else [_as_dict(row, names) for row in rows])
     for name in fields:
         if not isinstance(name, str):
             raise TypeError(f"the name of a field must be a string, not {name!r}")
@@ -42,11 +30,11 @@ def weave(line: list[Any], count: int) -> bytes:
     return "".join(parts).encode()
 
 
-def _as_mapping(row: Any, names: Sequence[str] | None) -> Mapping[str, Any]:
+def _as_dict(row: Any, names: Sequence[str] | None) -> dict[str, Any]:
     if isinstance(row, Mapping):
-        return row
+        return dict(row)
     if dataclasses.is_dataclass(row):
-        return {field.name: getattr(row, field.name) for field in dataclasses.fields(row)}
+        return dataclass_values(row)
     if isinstance(row, tuple | list) and (names := getattr(row, "_fields", names)) is not None:
         if len(row) != len(names):
             raise ValueError(f"the row has {len(row)} values for the {len(names)} columns {list(names)}")
