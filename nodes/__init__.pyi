@@ -11,6 +11,7 @@ from .columns import Columns as Columns
 from .columns import Rows as Rows
 from .external import ExternalDataset as ExternalDataset
 from .external import register_provider as register_provider
+from .formulas import unguard_formula as unguard_formula
 from .functions import Filter as Filter
 from .functions import FlatMap as FlatMap
 from .functions import Map as Map
@@ -55,7 +56,6 @@ from .sinks import WriteJsonl as WriteJsonl
 from .sinks import WriteNpy as WriteNpy
 from .sinks import WriteParquet as WriteParquet
 from .sinks import WriteTFRecord as WriteTFRecord
-from .sinks import unguard_formula as unguard_formula
 from .source import Source as Source
 from .tfexample import EncodeExample as EncodeExample
 from .tfexample import EncodeSequenceExample as EncodeSequenceExample

@@ -14,6 +14,7 @@ import numpy as np
 from headrace.engine import Code, GraphError, StatusError, check_count
 
 from ..columns import Columns
+from ..formulas import unguard_formula
 from .blocks import Block, Scan
 from .csv_cells import QUOTE, cells_of, columns_of, quoted_spans
 from .csv_header import UnclearHeader, check_found, find_header, spelled_as
@@ -58,11 +59,7 @@ class ReadCsv(TextReader):
         self._names = check_names("ReadCsv", "names", names)
         self._delimiter, self._quoted, self._decimal = delimiter, quoted, decimal
         self._skip_lines = None if skip_lines is None else check_count("ReadCsv", "skip_lines", skip_lines, 0)
-        self._text: Callable[[str], str] = str
-        if unguard_formulas:
-            from ..sinks import unguard_formula
-
-            self._text = unguard_formula
+        self._text: Callable[[str], str] = unguard_formula if unguard_formulas else str
         self._layouts: dict[tuple[str | None, ...], dict[int, Field]] = {}
         super().__init__(paths, **options)
 

@@ -1,7 +1,8 @@
 """Sinks that write folders of files, with each item once."""
 
+from ..formulas import unguard_formula
 from .base import Encoded, FileSink, SinkOptions
-from .csv import WriteCsv, unguard_formula
+from .csv import WriteCsv
 from .jsonl import WriteJsonl
 from .npy import WriteNpy
 from .parquet import WriteParquet

@@ -19,26 +19,14 @@ import orjson
 from headrace.engine import GraphError
 
 from ..columns import Columns
+from ..formulas import SIGNS, guard_formula
 from .base import FileSink, SinkOptions
 from .tables import fields_of, refuse_unknown, weave
 
-_SIGNS = "=+-@\uff1d\uff0b\uff0d\uff20"  # and their full-width forms
-_FORMULA = re.compile(rf"'*(?:[\t\r]|[\s\0\ufeff]*[{re.escape(_SIGNS)}])")
-_HARMLESS = re.compile(r"'* *(?:-|[+-](?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][+-]?[0-9]+)?)")
 _MARKS = ',;|\t"\r\n'
 """Text with any of these is quoted, so that a reader that guesses the delimiter is not misled."""
 _MARKED = re.compile(f"[{_MARKS}]")
 _PRINTABLE = (str, numbers.Number, np.bool_, np.datetime64, datetime.date, datetime.time, datetime.timedelta)
-
-
-def guard_formula(text: str) -> str:
-    """Put an apostrophe before a would-be formula, and before what looks like a guarded one."""
-    return "'" + text if _FORMULA.match(text) and not _HARMLESS.fullmatch(text) else text
-
-
-def unguard_formula(cell: str) -> str:
-    """The text that `WriteCsv` was given for this cell."""
-    return cell[1:] if cell.startswith("'") and guard_formula(cell[1:]) == cell else cell
 
 
 class WriteCsv(FileSink):
@@ -133,7 +121,7 @@ class WriteCsv(FileSink):
 
     def _escaped(self, texts: list[str]) -> list[str]:
         whole = "".join(texts)
-        if self._guards and any(sign in whole for sign in _SIGNS + "\t\r"):
+        if self._guards and any(sign in whole for sign in SIGNS + "\t\r"):
             texts = [text if text[:1].isalnum() else guard_formula(text) for text in texts]
         if any(mark in whole for mark in _MARKS):
             return ['"' + text.replace('"', '""') + '"' if _MARKED.search(text) else text for text in texts]
