@@ -9,7 +9,7 @@ plain file, and in a compressed one decompresses up to there without parsing.
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Unpack
 
 import numpy as np
@@ -72,6 +72,23 @@ class StreamReader(Reader):
         )
 
 
+@dataclass
+class _Place:
+    """How far a file has been cut into blocks. Its fields are the saved state."""
+
+    reached: int = 0
+    """On disk."""
+    offset: int = 0
+    """In the content, of the bytes that are `held`."""
+    records: int = 0
+    wanted: int = 0
+    """How many bytes must be held for another scan to be worth it."""
+    line: int = 1
+    header: Any = None
+    held: list[bytes] = field(default_factory=list)
+    picked: Picked = field(default_factory=list)
+
+
 class _Split(FileSource[tuple[Any, ...]]):
     """Emits the fields of blocks. Each call goes `piece_bytes` further on disk."""
 
@@ -79,32 +96,14 @@ class _Split(FileSource[tuple[Any, ...]]):
         super().__init__(reader, name, [file.size // reader.piece_bytes + 1 for file in reader.files], {})
         self._reader = reader
         self._pieces: Pieces | None = None
-        self._rewind()
-
-    def _rewind(self) -> None:
-        self.close()
-        self._reached = self._offset = self._records = self._wanted = 0
-        self._line = 1
-        self._header: Any = None
-        self._held: list[bytes] = []
-        self._picked: Picked = []
+        self._at = _Place()
 
     def snapshot(self) -> dict[str, Any]:
-        return {
-            "reached": self._reached,
-            "offset": self._offset,
-            "records": self._records,
-            "wanted": self._wanted,
-            "line": self._line,
-            "header": self._header,
-            "held": self._held,
-            "picked": self._picked,
-        }
+        return vars(self._at)
 
     def restore(self, state: dict[str, Any]) -> None:
         self.close()
-        for name, value in state.items():
-            setattr(self, f"_{name}", value)
+        self._at = _Place(**state)
 
     def close(self) -> None:
         if self._pieces is not None:
@@ -113,72 +112,64 @@ class _Split(FileSource[tuple[Any, ...]]):
 
     def process(self, item: int) -> Iterator[tuple[Any, ...]]:
         number, step, last = self.locate(item)
-        file = self._reader.files[number]
-        held_bytes = sum(map(len, self._held))
+        file, at = self._reader.files[number], self._at
+        held_bytes = sum(map(len, at.held))
         if self._pieces is None:
-            self._pieces = self._reader.content(file, self._offset + held_bytes)
-        while last or self._reached <= step * self._reader.piece_bytes:
+            self._pieces = self._reader.content(file, at.offset + held_bytes)
+        while last or at.reached <= step * self._reader.piece_bytes:
             try:
-                self._reached, piece = next(self._pieces)
+                at.reached, piece = next(self._pieces)
             except StopIteration:
                 break
             except StatusError:
                 with contextlib.suppress(StatusError):  # the damage explains what else is wrong
                     yield from self._cut(file, final=False, flush=True)
                 raise
-            self._held.append(piece)
+            at.held.append(piece)
             held_bytes += len(piece)
-            if held_bytes >= self._wanted:
+            if held_bytes >= at.wanted:
                 yield from self._cut(file, final=False, flush=False)
-                held_bytes = sum(map(len, self._held))
+                held_bytes = sum(map(len, at.held))
         if last:
             yield from self._cut(file, final=True, flush=True)
-            self._rewind()
+            self.restore({})
 
     def _cut(self, file: InputFile, final: bool, flush: bool) -> Iterator[tuple[Any, ...]]:
         """Give out the whole batches among the bytes held or, to flush, all the whole records."""
-        reader, none = self._reader, np.empty(0, np.int64)
-        block = Block(file.name, self._offset, self._line, self._header, b"".join(self._held), none, none)
+        reader, at, none = self._reader, self._at, np.empty(0, np.int64)
+        block = Block(file.name, at.offset, at.line, at.header, b"".join(at.held), none, none)
         if block.header is None:
             found = reader.read_header(block, final or flush)
             if found is None:
                 if len(block.data) > reader.max_record_bytes:
                     raise reader.too_long(block, 0)
-                self._held, self._wanted = [block.data], 2 * len(block.data)
+                at.held, at.wanted = [block.data], 2 * len(block.data)
                 return
-            self._header, size, lines = found
-            block = Block(file.name, size, 1 + lines, self._header, block.data[size:], none, none)
+            at.header, size, lines = found
+            block = Block(file.name, size, 1 + lines, at.header, block.data[size:], none, none)
         scan = reader.within_limit(block, reader.scan(block, final))
 
         index, count = file.share
         batch = 1 if flush or scan.error else reader.batch_size or 1
         ready: Block | None = None
         if count > 1:
-            self._picked += pick(block, scan, slice((index - self._records) % count, None, count))
-            ready, self._picked = join_picked(block, self._picked, batch)
+            at.picked += pick(block, scan, slice((index - at.records) % count, None, count))
+            ready, at.picked = join_picked(block, at.picked, batch)
             passed, batch = len(scan.starts), 1
         elif passed := len(scan.starts) // batch * batch:
             ready = replace(block, starts=scan.starts[:passed], ends=scan.ends[:passed])
         if ready:
             data = np.frombuffer(ready.buffer, np.uint8, ready.ends[-1])
-            yield (
-                ready.name,
-                ready.offset,
-                ready.line,
-                ready.header,
-                data,
-                ready.starts,
-                ready.ends,
-                ready.places,
-            )
+            records = ready.starts, ready.ends, ready.places
+            yield ready.name, ready.offset, ready.line, ready.header, data, *records
         if scan.error:
             raise scan.error
         used = int(scan.starts[passed]) if passed < len(scan.starts) else scan.used
-        self._held, self._offset = [block.data[used:]], block.offset + used
-        self._line = block.line + int(scan.lines_before(used))
-        self._records += passed
+        at.held, at.offset = [block.data[used:]], block.offset + used
+        at.line = block.line + int(scan.lines_before(used))
+        at.records += passed
         # Scanning again at every piece would take quadratic time over a long record or a large batch.
-        self._wanted = 2 * len(self._held[0]) if not passed else used * batch // passed if batch > 1 else 0
+        at.wanted = 2 * len(at.held[0]) if not passed else used * batch // passed if batch > 1 else 0
 
 
 class _Parse(Node[tuple[Any, ...], Any]):
