@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .compiled import BYTES, INT, INTS, INTS_OUT, kernel, load8, load32, step, types
+from ..jit import BYTES, INT, INTS, INTS_OUT, kernel, load8, load32, step, types
 from .lookup import Array
 
 FINE, CUT, EMPTY, GARBLED, BAD_KEY, TOO_LARGE, SECOND_META = range(7)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .compiled import INT, INTS, kernel, step, types
+from ..jit import INT, INTS, kernel, step, types
 from .lookup import ABSENT, Array
 
 _ROWS_OUT = types.int32[::1]

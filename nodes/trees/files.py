@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ..extras import require
 from .encode import BRANCH, CHECKSUM, HEIGHT, TEXT_ITEMS, encode
 from .errors import TreeError, TreeNotFound
 from .layout import Layout
@@ -48,6 +49,7 @@ def write_tree(tree: Layout, path: Path) -> None:
 
 
 def _decode(data: Array) -> Layout:
+    require("numba", "trees")
     from . import decode
 
     status, place, count = decode.count_records(data)

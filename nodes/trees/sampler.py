@@ -9,6 +9,7 @@ import numpy as np
 
 from headrace.engine import share
 
+from ..extras import require
 from .errors import TreeError
 from .layout import Layout
 from .lookup import ABSENT, Array
@@ -72,6 +73,7 @@ class Sampler:
 
 @functools.cache
 def _kernels() -> Any:
+    require("numba", "trees")
     from . import draws
 
     return draws
