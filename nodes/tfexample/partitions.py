@@ -16,6 +16,9 @@ from .wire import Array
 MAX_EMPTY_ROWS = 1 << 16
 """How far a row id may pass the number of values, since a few bytes could otherwise ask for any number of rows."""
 
+_Rows = tuple[Array, Array, Array | bool]
+"""The length of each new row, where each cell's rows start, and cells with faults that lengths do not show."""
+
 
 @dataclass(frozen=True)
 class UniformRowLength:
@@ -57,27 +60,26 @@ class KeyedPartition:
         def refuse(faulty_cells: Array) -> None:
             column.refuse(faulty_cells, lambda i: f"has {sizes[i]} values, which {self} does not fit")
 
-        def in_cells(faulty: Array, owners: Array) -> Array:
-            return np.bincount(owners[faulty], minlength=len(rows)) > 0
-
-        refuse(in_cells((marks.values < 0) | (marks.values > self.highest(sizes)[owners]), owners))
+        refuse(_in_cells((marks.values < 0) | (marks.values > self.highest(sizes)[owners]), owners, sizes))
         lengths, splits, faulty_cells = self.lengths(marks.values, marks.splits, owners, sizes)
-        cut = RaggedArray(RaggedArray(rows.values, splits_of(lengths)), splits)
-        covered = np.diff(splits_of(lengths)[splits])
-        refuse(faulty_cells | (covered != sizes) | in_cells(lengths < 0, cut.row_ids()))
+        bounds = splits_of(lengths)
+        cut = RaggedArray(RaggedArray(rows.values, bounds), splits)
+        refuse(
+            faulty_cells | (np.diff(bounds[splits]) != sizes) | _in_cells(lengths < 0, cut.row_ids(), sizes)
+        )
         return cut
 
     def highest(self, sizes: Array) -> Array:
         return sizes
 
-    def lengths(
-        self, marks: Array, splits: Array, owners: Array, sizes: Array
-    ) -> tuple[Array, Array, Array | bool]:
-        """The length of each new row, where each cell's rows start, and cells with faults that lengths do not show.
-
-        `marks` are the feature's values, `splits` divides them into cells, and `owners` gives the cell of each.
-        """
+    def lengths(self, marks: Array, splits: Array, owners: Array, sizes: Array) -> _Rows:
+        """`marks` are the feature's values, `splits` divides them into cells, and `owners` gives the cell of each."""
         raise NotImplementedError
+
+
+def _in_cells(faulty: Array, owners: Array, sizes: Array) -> Array:
+    """Which cells own something that is `faulty`."""
+    return np.bincount(owners[faulty], minlength=len(sizes)) > 0
 
 
 def _rises(marks: Array, owners: Array) -> tuple[Array, Array]:
@@ -89,38 +91,30 @@ def _rises(marks: Array, owners: Array) -> tuple[Array, Array]:
 class RowLengths(KeyedPartition):
     """`key` holds the length of each row."""
 
-    def lengths(
-        self, marks: Array, splits: Array, owners: Array, sizes: Array
-    ) -> tuple[Array, Array, Array | bool]:
+    def lengths(self, marks: Array, splits: Array, owners: Array, sizes: Array) -> _Rows:
         return marks, splits, False
 
 
 class RowLimits(KeyedPartition):
     """`key` holds where each row ends."""
 
-    def lengths(
-        self, marks: Array, splits: Array, owners: Array, sizes: Array
-    ) -> tuple[Array, Array, Array | bool]:
+    def lengths(self, marks: Array, splits: Array, owners: Array, sizes: Array) -> _Rows:
         return _rises(marks, owners)[0], splits, False
 
 
 class RowSplits(KeyedPartition):
     """`key` holds 0, and then where each row ends."""
 
-    def lengths(
-        self, marks: Array, splits: Array, owners: Array, sizes: Array
-    ) -> tuple[Array, Array, Array | bool]:
+    def lengths(self, marks: Array, splits: Array, owners: Array, sizes: Array) -> _Rows:
         rises, first = _rises(marks, owners)
-        late = np.bincount(owners[first], marks[first], len(sizes)) > 0
+        late = _in_cells(first & (marks > 0), owners, sizes)
         return rises[~first], splits_of(np.maximum(np.diff(splits) - 1, 0)), late
 
 
 class RowStarts(KeyedPartition):
     """`key` holds where each row starts."""
 
-    def lengths(
-        self, marks: Array, splits: Array, owners: Array, sizes: Array
-    ) -> tuple[Array, Array, Array | bool]:
+    def lengths(self, marks: Array, splits: Array, owners: Array, sizes: Array) -> _Rows:
         last = np.diff(owners, append=-1) != 0
         return np.where(last, sizes[owners], np.roll(marks, -1)) - marks, splits, False
 
@@ -131,13 +125,11 @@ class ValueRowIds(KeyedPartition):
     def highest(self, sizes: Array) -> Array:
         return sizes + MAX_EMPTY_ROWS
 
-    def lengths(
-        self, marks: Array, splits: Array, owners: Array, sizes: Array
-    ) -> tuple[Array, Array, Array | bool]:
+    def lengths(self, marks: Array, splits: Array, owners: Array, sizes: Array) -> _Rows:
         row_counts = np.zeros(len(sizes), np.int64)
         np.maximum.at(row_counts, owners, marks + 1)
         starts = splits_of(row_counts)
-        falling = np.bincount(owners[_rises(marks, owners)[0] < 0], minlength=len(sizes)) > 0
+        falling = _in_cells(_rises(marks, owners)[0] < 0, owners, sizes)
         return np.bincount(starts[owners] + marks, minlength=starts[-1]), starts, falling
 
 
