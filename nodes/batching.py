@@ -24,8 +24,8 @@ class Batch(Node[Any, Any]):
         max_wait: float | None = None,
         **options: Unpack[NodeOptions],
     ) -> None:
-        defaults: NodeOptions = {"borrow": collate is True}  # stacking is then the only copy
-        super().__init__(**(defaults | options))
+        options.setdefault("borrow", collate is True)  # stacking is then the only copy
+        super().__init__(**options)
         self.keeps_items = collate is not True
         self._n = check_count("Batch", "n", n)
         self._collate = collate if callable(collate) else collating.collate if collate else list

@@ -23,7 +23,7 @@ class ReadDeadLetters(SourceNode[Any]):
         super().__init__(**options)
         folder = os.path.expanduser(folder)
         if not os.path.isdir(folder):
-            raise GraphError(f"ReadDeadLetters: there is no folder {os.fspath(folder)!r}")
+            raise GraphError(f"ReadDeadLetters: there is no folder {folder!r}")
         inside = Path(folder, "dead_letters")
         self._files = letter_files((inside if inside.is_dir() else Path(folder)).resolve())
         self._node = node

@@ -160,8 +160,8 @@ class Sink(Node[Any, None]):
     draws_random = False
 
     def __init__(self, expect: int | None = None, **options: Unpack[NodeOptions]) -> None:
-        defaults: NodeOptions = {"borrow": True}
-        super().__init__(**(defaults | options))
+        options.setdefault("borrow", True)
+        super().__init__(**options)
         self._expect = expect
         self._count = 0
 
