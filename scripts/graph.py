@@ -6,8 +6,6 @@ from pathlib import Path
 
 import click
 
-from .run import reporting_errors
-
 
 @click.command(context_settings={"ignore_unknown_options": True})
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
@@ -19,7 +17,7 @@ def graph(file: Path, arguments: tuple[str, ...], form: str) -> None:
     """Check and draw the `flow` of FILE, without running it. ARGUMENTS are as for `run`."""
     from headrace.engine import draw
 
-    from .jobfile import load_flows
+    from .jobfile import load_flows, reporting_errors
 
     with reporting_errors(file), contextlib.redirect_stdout(sys.stderr):
         drawing = draw(*load_flows(file, arguments))

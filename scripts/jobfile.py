@@ -1,16 +1,19 @@
-"""Loading the flows that a job's file defines."""
+"""A job's file, for `run` and `graph`: the flows that it defines, and how its errors are shown."""
 
+import contextlib
 import inspect
 import runpy
 import sys
+import traceback
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
-from headrace.engine import Flow, Graph
+from headrace.engine import Flow, Graph, GraphError, HeadraceError
+from headrace.engine.errors import RemoteTraceback
 
 _CONVERTED = {"int": int, "float": float, "Path": Path}
 
@@ -31,6 +34,30 @@ def load_flows(file: Path, arguments: Sequence[str]) -> list[Flow[Any] | Graph]:
     if not flows or not all(isinstance(flow, Flow | Graph) for flow in flows):
         raise click.UsageError(f"`flow` in {file} must give flows, which begin with a source, not {found!r}")
     return flows
+
+
+@contextlib.contextmanager
+def reporting_errors(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except click.ClickException:
+        raise
+    except Exception as error:
+        click.echo(_explain(error, file), err=True)
+        sys.exit(2 if isinstance(error, GraphError) else 1)
+
+
+def _explain(error: Exception, file: Path) -> str:
+    """Our own errors speak for themselves. A user's comes with the traceback from where it was raised."""
+    notes = getattr(error, "__notes__", [])
+    if isinstance(error, HeadraceError):
+        return "\n".join([f"Error: {error}", *notes])
+    if notes and isinstance(error.__cause__, RemoteTraceback):
+        return "\n".join([str(error.__cause__).strip(), notes[-1]])
+    start = error.__traceback__
+    while start is not None and start.tb_frame.f_code.co_filename != str(file):
+        start = start.tb_next
+    return "".join(traceback.format_exception(type(error), error, start or error.__traceback__)).rstrip()
 
 
 def _bind(function: Callable[..., object], arguments: Sequence[str], file: Path) -> inspect.BoundArguments:

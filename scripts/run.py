@@ -1,18 +1,13 @@
 """`headrace run`."""
 
-import contextlib
 import logging
 import signal
 import sys
 import threading
-import traceback
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
-
-from headrace.storage import HeadraceError
 
 if TYPE_CHECKING:
     from headrace.engine import Report
@@ -45,7 +40,7 @@ def run(file: Path, arguments: tuple[str, ...], quiet: bool, **options: Any) -> 
     """
     from headrace.engine import Carrier
 
-    from .jobfile import load_flows
+    from .jobfile import load_flows, reporting_errors
 
     _log_to_stderr()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -71,19 +66,6 @@ def run(file: Path, arguments: tuple[str, ...], quiet: bool, **options: Any) -> 
         _summarise(report)
 
 
-@contextlib.contextmanager
-def reporting_errors(file: Path) -> Iterator[None]:
-    from headrace.engine import GraphError
-
-    try:
-        yield
-    except click.ClickException:
-        raise
-    except Exception as error:
-        click.echo(_explain(error, file), err=True)
-        sys.exit(2 if isinstance(error, GraphError) else 1)
-
-
 class _Stderr(logging.Handler):
     """Looks up the stream for each line, because the live table redirects it."""
 
@@ -95,19 +77,6 @@ def _log_to_stderr() -> None:
     log = logging.getLogger("headrace")
     log.addHandler(_Stderr())
     log.propagate = False
-
-
-def _explain(error: Exception, file: Path) -> str:
-    """Our own errors speak for themselves. A user's comes with the traceback from where it was raised."""
-    notes = getattr(error, "__notes__", [])
-    if isinstance(error, HeadraceError):
-        return "\n".join([f"Error: {error}", *notes])
-    if notes and error.__cause__ is not None and type(error.__cause__).__name__ == "RemoteTraceback":
-        return "\n".join([str(error.__cause__).strip(), notes[-1]])
-    start = error.__traceback__
-    while start is not None and start.tb_frame.f_code.co_filename != str(file):
-        start = start.tb_next
-    return "".join(traceback.format_exception(type(error), error, start or error.__traceback__)).rstrip()
 
 
 def _summarise(report: "Report") -> None:
