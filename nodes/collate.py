@@ -1,5 +1,6 @@
 """Stacking a list of like items into one item of arrays, and back."""
 
+import copy
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from headrace.engine import empty
 
-from .columns import Columns, common_dtype
+from .columns import Columns, common_dtype, dataclass_values
 
 _NUMBER_DTYPES = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
 
@@ -43,20 +44,24 @@ def uncollate(batch: Any) -> Iterable[Any]:
     if isinstance(batch, Columns):
         return batch.rows()
     if isinstance(batch, Mapping):
-        return (
-            dict(zip(batch, row, strict=True)) for row in zip(*map(uncollate, batch.values()), strict=True)
-        )
-    if isinstance(batch, tuple) and (hasattr(batch, "_fields") or _is_collated(batch)):
-        rows: Iterable[Any] = zip(*(uncollate(part) for part in batch if not _is_blank(part)), strict=True)
-        if any(map(_is_blank, batch)):
-            rows = (tuple({} if _is_blank(part) else next(row) for part in batch) for row in map(iter, rows))
-        return (type(batch)(*row) for row in rows) if hasattr(batch, "_fields") else rows
+        return (dict(zip(batch, row, strict=True)) for row in _rows(list(batch.values())))
+    if isinstance(batch, tuple) and hasattr(batch, "_fields"):
+        return (type(batch)(*row) for row in _rows(batch))
+    if isinstance(batch, tuple) and _is_collated(batch):
+        return _rows(batch)
     if dataclasses.is_dataclass(batch):
-        columns = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
-        return (_instance(type(batch), row) for row in uncollate(columns))
+        return (_instance(type(batch), row) for row in uncollate(dataclass_values(batch)))
     if isinstance(batch, str | bytes):
         raise TypeError(f"a batch is a list, an array or Columns, not {type(batch).__name__}")
     return batch  # type: ignore[no-any-return]
+
+
+def _rows(parts: Sequence[Any]) -> Iterable[tuple[Any, ...]]:
+    filled = [uncollate(part) for part in parts if not _is_blank(part)]
+    rows = zip(*filled, strict=True)
+    if len(filled) == len(parts):
+        return rows
+    return (tuple(copy.deepcopy(p) if _is_blank(p) else next(row) for p in parts) for row in map(iter, rows))
 
 
 def _instance(kind: type, fields: Mapping[str, Any]) -> Any:
@@ -67,14 +72,19 @@ def _instance(kind: type, fields: Mapping[str, Any]) -> Any:
     return instance
 
 
-def _is_blank(part: object) -> bool:
-    """An empty dict tells nothing of the number of rows."""
-    return isinstance(part, dict) and not part
+def _is_blank(value: object) -> bool:
+    """Empty dicts and tuples, and those that hold only such, tell nothing of the number of rows."""
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, tuple) else None
+    return parts is not None and all(map(_is_blank, parts))
 
 
 def _is_collated(value: Any) -> bool:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = dataclass_values(value)
     if isinstance(value, tuple | dict):
-        parts = value.values() if isinstance(value, dict) else value
+        parts = [
+            part for part in (value.values() if isinstance(value, dict) else value) if not _is_blank(part)
+        ]
         return bool(parts) and all(map(_is_collated, parts))
     return isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim > 0)
 

@@ -1,0 +1,33 @@
+"""Batches, and taking them apart."""
+
+import dataclasses
+
+import pytest
+from support import collect
+
+from headrace.nodes import Batch, Source, Unbatch
+
+
+@dataclasses.dataclass
+class Point:
+    x: int
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: (n, {}),
+        lambda n: (n, Point(n)),
+        lambda n: {"n": n, "info": {}, "shape": ()},
+        lambda n: {"n": n, "info": {"more": {}}},
+        lambda n: {"pair": (n, {})},
+    ],
+)
+def test_unbatch_undoes_collating(make):
+    items = list(map(make, range(3)))
+    assert collect(Source(items) | Batch(3, collate=True) | Unbatch(), inline=True) == items
+
+
+@pytest.mark.parametrize("batch", [({}, {}), (Point(1), Point(2)), ({"n": 1}, {})])
+def test_a_tuple_without_columns_holds_items(batch):
+    assert collect(Source([batch]) | Unbatch(), inline=True) == list(batch)
