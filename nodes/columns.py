@@ -53,7 +53,7 @@ class Columns(Mapping[str, npt.NDArray[Any]]):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Mapping):
             return NotImplemented
-        return self.keys() == other.keys() and all(np.array_equal(self[name], other[name]) for name in self)
+        return self.keys() == other.keys() and all(_equal(self[name], other[name]) for name in self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._arrays,)
@@ -81,6 +81,14 @@ class Rows(Sequence[dict[str, Any]]):
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return iter(to_rows(self._names, list(map(_own_values, self._columns))))
+
+
+def _equal(one: npt.NDArray[Any], other: Any) -> bool:
+    if np.ma.isMaskedArray(one) or np.ma.isMaskedArray(
+        other
+    ):  # `array_equal` compares what lies under the masks
+        return bool(one.tolist() == np.asanyarray(other).tolist())
+    return np.array_equal(one, other)
 
 
 def _has_python_values(array: npt.NDArray[Any]) -> bool:

@@ -2,10 +2,11 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 from support import collect
 
-from headrace.nodes import Batch, Source, Unbatch
+from headrace.nodes import Batch, Columns, Source, Unbatch
 
 
 @dataclasses.dataclass
@@ -31,3 +32,10 @@ def test_unbatch_undoes_collating(make):
 @pytest.mark.parametrize("batch", [({}, {}), (Point(1), Point(2)), ({"n": 1}, {})])
 def test_a_tuple_without_columns_holds_items(batch):
     assert collect(Source([batch]) | Unbatch(), inline=True) == list(batch)
+
+
+def test_a_missing_value_equals_only_a_missing_one():
+    gap = Columns(n=np.ma.array([0, 1], mask=[True, False]))
+    assert gap != Columns(n=[0, 1]) and Columns(n=[0, 1]) != gap
+    assert gap == Columns(n=np.ma.array([7, 1], mask=[True, False]))
+    assert gap.take(slice(1, 2)) == {"n": [1]}
