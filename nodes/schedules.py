@@ -25,7 +25,7 @@ class _Firing(Calling[Any, Any]):
         times: int | None = None,
         **options: Unpack[NodeOptions],
     ) -> None:
-        super().__init__(fn or _pass_on, **options)
+        super().__init__(_pass_on if fn is None else fn, **options)
         self.input_limit = (
             None if times is None else check_count(type(self).__name__, "times", times, least=0)
         )

@@ -102,11 +102,9 @@ class Loader:
             self.batch_size = None
         elif not (sampled or self._iterable):
             self.sampler = Indices(dataset, self.shuffle)
-        if collate_fn is None and torch:
-            collate_fn = (
-                torch.utils.data.default_collate if self._batched else torch.utils.data.default_convert
-            )
-        self.collate_fn = collate_fn or (collate if self._batched else _unchanged)
+        self.collate_fn: Callable[[Any], Any] = (
+            _default_collate(torch, self._batched) if collate_fn is None else collate_fn
+        )
         self._seed = 0 if seed is None and world_size > 1 else self._given_seed
         self._next = self._latest = Place()
         self._crews = Crews()
@@ -288,6 +286,12 @@ class _Pass(Iterator[Any]):
 
 def _unchanged(value: Any) -> Any:
     return value
+
+
+def _default_collate(torch: Any, batched: bool) -> Any:
+    if torch is None:
+        return collate if batched else _unchanged
+    return torch.utils.data.default_collate if batched else torch.utils.data.default_convert
 
 
 def _pinner() -> Callable[[Any], Any]:
