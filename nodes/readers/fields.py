@@ -38,6 +38,8 @@ class Field:
         if len(kinds) != 1 or not callable(kinds[0]):
             raise GraphError(f"{owner}: the type of {name!r} must be like int or float | None, not {kind!r}")
         self.name, self.kind, self.optional = name, kinds[0], len(choices) > 1
+        if typing.get_origin(self.kind) in (list, dict):  # what list[int] holds is not checked
+            self.kind = typing.get_origin(self.kind)
         is_number = isinstance(self.kind, type) and issubclass(self.kind, np.number | np.bool_)
         self.dtype = np.dtype(self.kind if is_number else _DTYPES.get(self.kind, object))
         self.label = getattr(self.kind, "__name__", type(self.kind).__name__)

@@ -141,6 +141,12 @@ def test_jsonl_types_and_columns(save, batch_size):
         read(ReadJsonl(path, **options))
 
 
+@pytest.mark.parametrize("kind", [list, list[str], list[str] | None])
+def test_jsonl_takes_no_text_for_a_list(save, kind):
+    path = save('{"tags": ["a"]}\n{"tags": "xy"}\n')
+    assert read(ReadJsonl(path, types={"tags": kind}, on_error="skip")) == [{"tags": ["a"]}]
+
+
 def test_jsonl_types_round_no_number(save):
     path = save('{"x": 12345678901234567.890}\n{"x": 2}\n')
     rows = read(ReadJsonl(path, types={"x": decimal.Decimal}))
