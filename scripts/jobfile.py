@@ -2,10 +2,10 @@
 
 import contextlib
 import inspect
+import re
 import runpy
 import sys
 import traceback
-import typing
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ import click
 from headrace.engine import Flow, Graph, GraphError, HeadraceError
 from headrace.engine.errors import RemoteTraceback
 
-_CONVERTED = {"int": int, "float": float, "Path": Path}
+_CONVERTERS = {"int": int, "float": float, "bool": click.BOOL, "Path": Path}
 
 
 def load_flows(file: Path, arguments: Sequence[str]) -> list[Flow[Any] | Graph]:
@@ -70,17 +70,18 @@ def _bind(function: Callable[..., object], arguments: Sequence[str], file: Path)
             name, equals, value = word.removeprefix("--").partition("=")
             name = name.replace("-", "_")
             if word.startswith("--") and name in parameters:
-                named[name] = value if equals else "true" if _type(parameters[name]) is bool else next(words)
+                is_flag = _converter(parameters[name]) is click.BOOL
+                named[name] = value if equals else "true" if is_flag else next(words)
             elif word.startswith("--") and not any(p.kind is p.VAR_POSITIONAL for p in parameters.values()):
                 raise TypeError(f"there is no option {word}")
             else:
                 positional.append(word)
         call = signature.bind(*positional, **named)
         for name, given in call.arguments.items():
-            if isinstance(given, str) and (kind := _type(parameters[name])):
-                call.arguments[name] = click.BOOL(given) if kind is bool else kind(given)
-            elif isinstance(given, tuple) and (kind := _type(parameters[name])):
-                call.arguments[name] = tuple(map(kind, given))
+            if convert := _converter(parameters[name]):
+                call.arguments[name] = (
+                    tuple(map(convert, given)) if isinstance(given, tuple) else convert(given)
+                )
     except (TypeError, ValueError, StopIteration) as error:
         raise click.UsageError(
             f"flow{signature} in {file}: {str(error) or f'{word} needs a value'}"
@@ -88,13 +89,11 @@ def _bind(function: Callable[..., object], arguments: Sequence[str], file: Path)
     return call
 
 
-def _type(parameter: inspect.Parameter) -> Any:
-    """What the annotation, or else the default, says that a word must become."""
-    declared = (
-        parameter.annotation if parameter.annotation is not parameter.empty else type(parameter.default)
-    )
-    options = [each for each in typing.get_args(declared) or [declared] if each is not type(None)]
-    name = (
-        str(getattr(options[0], "__name__", options[0])).removesuffix(" | None") if len(options) == 1 else ""
-    )
-    return {**_CONVERTED, "bool": bool}.get(name)
+def _converter(parameter: inspect.Parameter) -> Any:
+    """What the annotation, or else the default, says that a word must become. An annotation may be text."""
+    declared = parameter.annotation
+    if declared is parameter.empty:
+        declared = Path if isinstance(parameter.default, Path) else type(parameter.default)
+    text = declared if isinstance(declared, str) else inspect.formatannotation(declared)
+    names = {name.rpartition(".")[2] for name in re.findall(r"[\w.]+", text)} - {"None", "Optional", "Union"}
+    return _CONVERTERS.get(names.pop()) if len(names) == 1 else None
