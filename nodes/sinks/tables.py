@@ -1,6 +1,7 @@
 """What the sinks for tables share: rows as named fields, and lines from columns of cells."""
 
 import dataclasses
+import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,14 @@ from ..columns import dataclass_values, to_fields
 
 def fields_of(rows: Sequence[Any], names: Sequence[str] | None = None) -> dict[str, list[Any]]:
     """The values of each field. `names`, if the user gave them, are the fields of plain tuples and lists."""
-    fields = to_fields(rows if set(map(type, rows)) == {dict} else [_as_dict(row, names) for row in rows])
+    if (kinds := set(map(type, rows))) != {dict}:
+        rows = [_as_mapping(row, names) for row in rows]
+        kinds = set(map(type, rows))
+    if kinds == {dict}:
+        fields = to_fields(rows)
+    else:
+        keys = dict.fromkeys(itertools.chain.from_iterable(rows))
+        fields = {key: [row.get(key) for row in rows] for key in keys}
     for name in fields:
         if not isinstance(name, str):
             raise TypeError(f"the name of a field must be a string, not {name!r}")
@@ -30,9 +38,9 @@ def weave(line: list[Any], count: int) -> bytes:
     return "".join(parts).encode()
 
 
-def _as_dict(row: Any, names: Sequence[str] | None) -> dict[str, Any]:
+def _as_mapping(row: Any, names: Sequence[str] | None) -> Mapping[str, Any]:
     if isinstance(row, Mapping):
-        return dict(row)
+        return row
     if dataclasses.is_dataclass(row):
         return dataclass_values(row)
     if isinstance(row, tuple | list) and (names := getattr(row, "_fields", names)) is not None:
