@@ -35,6 +35,7 @@ from .node import (
     Reject,
     To,
     Transform,
+    current_context,
     is_plain_transform,
     item_id,
 )
@@ -80,6 +81,7 @@ __all__ = [
     "WorkerDied",
     "check_contract",
     "check_count",
+    "current_context",
     "draw",
     "empty",
     "is_plain_transform",

@@ -145,6 +145,7 @@ class Context:
 
 
 current_context: contextvars.ContextVar[Context] = contextvars.ContextVar("headrace context")
+"""Holds the interceptor's context while it calls its node on an input."""
 current_position: contextvars.ContextVar[int] = contextvars.ContextVar("headrace position")
 """Set for a concurrent call only."""
 

@@ -73,6 +73,12 @@ class _Shipper(cloudpickle.Pickler):  # type: ignore[misc]
         reduction = super().reducer_override(obj)
         if reduction is not NotImplemented and isinstance(obj, type) and obj.__module__ != "builtins":
             self.met.append(obj)
+            if "__slots__" in vars(
+                obj
+            ):  # cloudpickle leaves out the slots' descriptors, but not private ones
+                for name, value in vars(obj).items():
+                    if type(value) is types.MemberDescriptorType and value.__objclass__ is obj:
+                        reduction[2][0].pop(name, None)
         return reduction
 
 

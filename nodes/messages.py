@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from headrace.engine import Context, EndOfStream, GraphError, Join, MessageType, Node, To
-from headrace.engine.node import current_context
+from headrace.engine import Context, EndOfStream, GraphError, Join, MessageType, Node, To, current_context
 
 
 @dataclass(frozen=True, slots=True)

@@ -447,6 +447,20 @@ def test_the_callers_memory_is_reused_only_when_no_view_of_it_is_left():
     assert len(addresses) <= len(kept) + 3
 
 
+def test_a_local_class_with_private_slots():
+    class Secret:
+        __slots__ = ("__word",)
+
+        def __init__(self, word):
+            self.__word = word
+
+        def tell(self):
+            return self.__word
+
+    flow = Source([Secret("a"), Secret("b")]) | Map(lambda secret: Secret(secret.tell() * 2))
+    assert [secret.tell() for secret in collect(flow)] == ["aa", "bb"]
+
+
 def test_a_local_class_with_slots():
     @dataclasses.dataclass(slots=True)
     class Row:
