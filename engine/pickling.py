@@ -226,6 +226,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, classes: Classes, **options: Any) -> None:
         self._classes = classes
         self._chunks: list[bytes] = []
+        self._ordinary: type | None = None
+        """The last class that needed nothing special. A column holds many of one."""
         self._registered = len(copyreg.dispatch_table)  # type: ignore[attr-defined, unused-ignore]
         self.dispatch_table = _flat_dispatch_table(self._registered)
         super().__init__(types.SimpleNamespace(write=self._chunks.append), protocol=5, **options)
@@ -249,7 +251,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return bytearray(array.tobytes(order))
 
     def reducer_override(self, obj: Any) -> Reduction:
-        kind = type(obj)
+        if (kind := type(obj)) is self._ordinary:
+            return NotImplemented
         if kind is np.ndarray or kind is np.memmap:
             if obj.dtype.hasobject:
                 return NotImplemented
@@ -257,14 +260,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return np.ndarray, (obj.shape, obj.dtype)
             shape, dtype, order = describe_array(obj)
             buffer = self.array_buffer(obj, order)
-            return np.ndarray, (shape, dtype, buffer) if order == "C" else (
-                shape,
-                dtype,
-                buffer,
-                0,
-                None,
-                order,
-            )
+            layout = () if order == "C" else (0, None, order)
+            return np.ndarray, (shape, dtype, buffer, *layout)
         if isinstance(obj, type):
             return self._classes.reduce(obj, super().reducer_override)
         if kind is types.FunctionType:
@@ -275,4 +272,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             )
         if self._classes.lost_its_slots(kind) and kind not in self.dispatch_table:
             return _as_if_slotted(obj.__reduce_ex__(5))
-        return (kind.__module__ == "torch" and _reduce_tensor(obj)) or NotImplemented
+        if kind.__module__ == "torch":
+            return _reduce_tensor(obj) or NotImplemented
+        self._ordinary = kind
+        return NotImplemented

@@ -5,9 +5,12 @@ import copy
 import dataclasses
 import datetime
 import decimal
+import enum
 import fractions
+import pathlib
 import threading
 import typing
+import zoneinfo
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +26,7 @@ from headrace.engine.memory.keys import group_of
 from headrace.nodes import Batch, Columns, FlatMap, Map, Source, Unbatch, Zip
 
 Point = collections.namedtuple("Point", "x y")
+Suit = enum.Enum("Suit", "HEARTS SPADES")
 
 atoms = st.one_of(
     st.none(),
@@ -34,7 +38,9 @@ atoms = st.one_of(
     st.binary(),
     st.binary().map(lambda data: data * 5000),
     st.binary().map(bytearray),
-    st.datetimes(),
+    st.datetimes(timezones=st.sampled_from([None, datetime.UTC, zoneinfo.ZoneInfo("Europe/Oslo")])),
+    st.dates() | st.times() | st.timedeltas() | st.decimals() | st.uuids(),
+    st.sampled_from([*Suit, pathlib.Path("a/b"), np.uint8(3), np.True_, np.datetime64("2020-01-02", "ms")]),
     st.integers(0, 9).map(np.int64),
 )
 small_arrays = arrays.arrays(arrays.nested_dtypes(max_leaves=3), arrays.array_shapes(min_dims=0, min_side=0))
@@ -335,6 +341,24 @@ def test_rows_hold_arrays_of_any_size_as_they_were_when_emitted(memory):
 
     flow = Source(samples) | Map(lambda x: x, workers=2, key=first_number) | Map(lambda x: x, workers=2)
     assert_same(collect(flow, memory=memory), list(map(copy.deepcopy, samples())))
+
+
+def test_members_of_a_local_enum_stay_themselves_in_rows():
+    Side = enum.Enum("Side", "LEFT RIGHT")
+    flow = Source(range(200)) | Map(lambda n: {"side": Side(n % 2 + 1)}) | Map(lambda row: row)
+    assert [row["side"] for row in collect(flow)] == [Side.LEFT, Side.RIGHT] * 100
+
+
+def test_a_time_whose_zone_cannot_be_pickled_fails_in_its_place():
+    class Locked(datetime.tzinfo):
+        def __reduce__(self):
+            raise TypeError("no pickle")
+
+    def row(n):
+        return {"at": datetime.datetime(2020, 1, 1 + n % 28, tzinfo=Locked() if n == 150 else None)}
+
+    flow = Source(range(200)) | Map(row, on_error="skip")
+    assert collect(flow) == [row(n) for n in range(200) if n != 150]
 
 
 def test_the_keys_of_a_dict_are_taken_as_they_were():

@@ -12,8 +12,13 @@ Only names that we make up go into the code. Keys and classes reach it as values
 import collections
 import copyreg
 import dataclasses
+import datetime
+import decimal
+import enum
 import functools
 import itertools
+import pathlib
+import uuid
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
@@ -25,7 +30,7 @@ from .arena import Block
 Shape = tuple[str, Any, tuple[Any, ...]]
 """A form, its detail, and the shapes of its parts:
 
-    atom     likely type       a number, None, a string or short bytes
+    atom     likely type       what cannot change: None, a number, string, date, path, short bytes...
     flat     list or dict      any number of atoms, with atoms for keys
     array    dtype             an array of numbers, of any dimensions
     dict     keys              a part for each key
@@ -43,7 +48,11 @@ FIELD_BYTES = 12
 """An estimate of what a number or a reference takes in a pickle."""
 EXHAUSTED: Any = object()
 
-_NUMBERS = frozenset({int, float, bool, type(None), complex, np.int64, np.int32, np.float64, np.float32})
+_NUMBERS = frozenset(
+    {int, float, bool, type(None), complex, *(np.dtype(code).type for code in "?bBhHiIlLqQefdFDmM")}
+)
+_VALUES = frozenset({datetime.date, datetime.timedelta, decimal.Decimal, uuid.UUID, pathlib.PosixPath})
+_VALUE_BYTES = 40
 _MOST_PARTS = 256
 _MOST_DEPTH = 6
 _MOST_ATOMS = 64
@@ -78,8 +87,20 @@ def _is_flat_dict(shape: Shape) -> bool:
 
 
 def _is_atom(value: Any) -> bool:
+    is_text = type(value) is str or (type(value) is bytes and len(value) < LARGE_BYTES)
+    return type(value) in _NUMBERS or is_text or _is_value(value)
+
+
+def _is_value(value: Any) -> bool:
+    """Whether it is an atom other than a number or text. It must be sure to pickle, because that comes late."""
+    kind = type(value)
+    if kind is not datetime.datetime and kind is not datetime.time:
+        return kind in _VALUES or type(kind) is enum.EnumType
+    zone = value.tzinfo
     return (
-        type(value) in _NUMBERS or type(value) is str or (type(value) is bytes and len(value) < LARGE_BYTES)
+        zone is None
+        or type(zone) is datetime.timezone
+        or (type(zone).__module__ == "zoneinfo" and bool(zone.key))
     )
 
 
@@ -190,7 +211,8 @@ class _Code:
     """The pieces of source text for one shape."""
 
     def __init__(self, shape: Shape) -> None:
-        self.names: dict[str, Any] = {"SKIP": SKIP, "EXHAUSTED": EXHAUSTED, "NUMBERS": _NUMBERS}
+        self.names: dict[str, Any] = {"SKIP": SKIP, "EXHAUSTED": EXHAUSTED}
+        self.names |= {"NUMBERS": _NUMBERS, "is_value": _is_value}
         self.checks: list[str] = []
         self.leaves: list[str] = []
         self.cells: list[str] = []
@@ -261,7 +283,8 @@ class _Code:
             lines = f"if {is_number}: pass", f"elif {is_text}: left -= len({value})"
         else:
             lines = f"if {is_text}: left -= len({value})", f"elif {is_number}: pass"
-        self.checks += [indent + line for line in (*lines, f"else: {_MISFIT}")]
+        is_value = f"elif is_value({value}): left -= {_VALUE_BYTES}"
+        self.checks += [indent + line for line in (*lines, is_value, f"else: {_MISFIT}")]
 
     def _require(self, condition: str) -> None:
         self.checks.append(f"if not ({condition}): {_MISFIT}")
