@@ -33,7 +33,8 @@ from .sharing import new_segment
 T = TypeVar("T")
 
 ARRAY, BYTES, PICKLE = range(3)
-"""The forms of a sealed item's record."""
+Record = bytes | tuple[Any, ...]
+"""A sealed item: a small pickle that needs nothing else, or one of the forms above with its details."""
 
 _running = threading.local()
 
@@ -151,42 +152,25 @@ class Encoder:
         weakref.finalize(owner, self._give_back, id(owner)).atexit = False
         return array
 
-    def seal(self, item: Any) -> tuple[tuple[Any, ...], int, list[Holding]]:
+    def seal(self, item: Any) -> tuple[Record, int, list[Holding]]:
         """Encode an item as it is now. Return its record, its size, and what it needs beside the frame."""
-        holdings: list[Holding] = []
-        try:
-            record, size = self._record(item, holdings)
-        except BaseException:
-            self.release(holdings)
-            raise
-        return record, size, holdings
-
-    def _record(self, item: Any, holdings: list[Holding]) -> tuple[tuple[Any, ...], int]:
-        def hold(holding: Holding) -> Block:
-            holdings.append(holding)
-            return holding[0]
-
-        if is_plain_array(item) and item.nbytes:
+        if isinstance(item, np.ndarray) and is_plain_array(item) and item.nbytes:
             shape, dtype, order = describe_array(item)
-            where = item.tobytes(order) if item.nbytes < LARGE_BYTES else hold(self.place(item))
-            return (ARRAY, where, shape, dtype, order), item.nbytes
+            holdings = [self.place(item)] if item.nbytes >= LARGE_BYTES else []
+            where = holdings[0][0] if holdings else item.tobytes(order)
+            return (ARRAY, where, shape, dtype, order), item.nbytes, holdings
         if type(item) is bytes and len(item) >= LARGE_BYTES:
-            return (BYTES, hold((self.heap.store(item), None))), len(item)
+            return (BYTES, block := self.heap.store(item)), len(item), [(block, None)]
         if not self._pickler.is_current:
             self._pickler = _BlockPickler(self.classes)
-        pickler = self._pickler
+        arrays = self._pickler.buffers
         try:
-            data: Any = pickler.dumps(item)
-            size = len(data)
-            if size > LARGE_BYTES:  # clearing a memo that has grown would slow every later item
-                self._pickler = _BlockPickler(self.classes)
-                data = hold((self.heap.store(data), None))
-            if not pickler.buffers:
-                return (PICKLE, data, ()), size
-            places = [hold(self.place(array)) for array in pickler.buffers]
-            return (PICKLE, data, places), size + sum(length for _, length in places)
+            data = self._pickler.dumps(item)
+            if arrays or len(data) > LARGE_BYTES:
+                return self._seal_large(data, arrays)
+            return data, len(data), []
         finally:
-            pickler.buffers.clear()
+            arrays.clear()
 
     def place(self, array: npt.NDArray[Any]) -> Holding:
         if id(array.base) in self._lent and (block := self._adopt(array)) is not None:
@@ -231,6 +215,16 @@ class Encoder:
             if owner is None:
                 self.heap.free(block)
         holdings.clear()
+
+    def _seal_large(self, data: bytes, arrays: list[npt.NDArray[Any]]) -> tuple[Record, int, list[Holding]]:
+        holdings = list(map(self.place, arrays))
+        blocks = [block for block, _ in holdings]
+        where: bytes | Block = data
+        if len(data) > LARGE_BYTES:  # clearing a memo that has grown would slow every later item
+            self._pickler = _BlockPickler(self.classes)
+            where = self.heap.store(data)
+            holdings.append((where, None))
+        return (PICKLE, where, blocks), len(data) + sum([size for _, size in blocks]), holdings
 
     def _adopt(self, array: npt.NDArray[Any]) -> Block | None:
         """If the array is all of one from `empty`, and can be made read-only through every view: its block."""

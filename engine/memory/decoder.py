@@ -11,7 +11,7 @@ import numpy.typing as npt
 from ..pickling import Classes
 from ..routing.runs import FrameRef, Selection
 from .arena import Arena, Block
-from .codec import ARRAY, BYTES, has_blocks
+from .codec import ARRAY, BYTES, Record, has_blocks
 from .shapes import ATOM, compiled
 from .spares import LEAST_BYTES, Spares
 
@@ -34,14 +34,16 @@ class _Source:
     spares: Spares | None
     borrow: bool
 
-    def unseal(self, record: tuple[Any, ...]) -> Any:
+    def unseal(self, record: Record) -> Any:
+        if isinstance(record, bytes):
+            return self.classes.loads(record)
         form, where = record[:2]
         if form == ARRAY:
             return self.array(*record[1:])
         data = where if type(where) is bytes else self.arena.view(self.region, *where)
         if form == BYTES:
             return bytes(data)
-        return self.classes.loads(data, record[2] and list(map(self._buffer, record[2])))
+        return self.classes.loads(data, list(map(self._buffer, record[2])))
 
     def array(self, where: Block | bytes, shape: tuple[int, ...], dtype: Any, order: Any = "C") -> Any:
         if isinstance(where, bytes):

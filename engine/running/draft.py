@@ -84,10 +84,16 @@ class Draft:
         return Sealed(None, 0, DEAD_LETTER, bytes(len(self._reader_keys)), [], letter)
 
     def add(self, sealed: Sealed) -> None:
-        self._sealed[len(self.items) - self.sent] = sealed
-        for holding in sealed.holdings:
+        record, _, port, groups, holdings, letter = sealed
+        self._sealed.append(place := len(self.items) - self.sent)
+        if port:
+            self._ports[place] = port
+        if letter is not None:
+            self._letters[place] = letter
+        self._sealed_groups += groups
+        for holding in holdings:
             self._hold(holding)
-        self.items.append(sealed.record)
+        self.items.append(record)
 
     def add_bulk(self, items: Sequence[Any], data: bytes) -> None:
         """Take a sequence as its pickle, `data`, for the reader to iterate over. Needs the shape ATOM."""
@@ -100,7 +106,7 @@ class Draft:
 
     def abandon(self) -> list[int]:
         """Drop what has not been written, and return the ports of the sealed outputs among it."""
-        ports = [sealed.port for sealed in self._sealed.values()]
+        ports = [self._ports.get(place, 0) for place in self._sealed]
         self._encoder.release([holding for _, holding in self._held])
         self._held, self.block_bytes = [], 0
         self._start_frame()
@@ -111,20 +117,15 @@ class Draft:
         items, sealed = self.items[self.sent : count], self._sealed
         rows = len(items) - len(sealed)
         columns = [items, *[column[:rows] for column in self.columns[1:]]]
-        ports = letters = None
-        if any([each.port for each in sealed.values()]):  # noqa: C419 - a list is faster
-            spread = bytearray(len(items))
-            for place, each in sealed.items():
-                spread[place] = each.port
-            ports = bytes(spread)
-            letters = {place: each.letter for place, each in sealed.items() if each.letter is not None}
+        ports = bytes(map(self._ports.get, range(len(items)), itertools.repeat(0))) if self._ports else None
+        letters = self._letters or None
         groups: tuple[bytes, ...] = ()
         if self._reader_keys:
             groups = self._groups(columns)
             for start, stop, _ in self._bulks:
                 items[start:stop] = [None] * (stop - start)
         held = [(place - self.sent, holding) for place, holding in self._held if place < count]
-        contents = items, list(sealed), self.shape, columns[1:], self._bulks
+        contents = items, sealed, self.shape, columns[1:], self._bulks
         frame = *self._encoder.write(contents, held), len(items)
         for column in self.columns[1:]:  # only now, because a write that fails is tried again
             del column[:rows]
@@ -140,7 +141,11 @@ class Draft:
         self.sent = 0
 
     def _start_frame(self) -> None:
-        self._sealed: dict[int, Sealed] = {}
+        self._sealed: list[int] = []
+        self._sealed_groups = bytearray()
+        self._ports: dict[int, int] = {}
+        """By place in the frame, unless it is the first port."""
+        self._letters: dict[int, dict[str, Any]] = {}
         self._bulks: list[tuple[int, int, bytes]] = []
 
     def _hold(self, holding: Holding) -> None:
@@ -149,14 +154,14 @@ class Draft:
         self.block_room -= holding[0][1]
 
     def _groups(self, columns: list[list[Any]]) -> tuple[bytes, ...]:
-        (items, *others), sealed, places = columns, self._sealed, list(self._sealed)
+        (items, *others), sealed = columns, self._sealed
         is_row = np.ones(len(items), bool)
-        is_row[places] = False
+        is_row[sealed] = False
         firsts = list(itertools.compress(items, is_row.tolist())) if sealed else items
         values = functools.partial(compiled(self.shape).build, self._encoder.peek, firsts, *others)
         groups = np.zeros((len(self._reader_keys), len(items)), np.uint8)
+        groups[:, sealed] = np.array(self._sealed_groups, np.uint8).reshape(len(sealed), len(groups)).T
         for slot, (key, port) in enumerate(self._reader_keys):
-            groups[slot, places] = [each.groups[slot] for each in sealed.values()]
             if port == 0:
                 groups[slot, is_row] = np.frombuffer(groups_of(key, values, len(firsts)), np.uint8)
         return tuple(row.tobytes() for row in groups)

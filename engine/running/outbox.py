@@ -213,9 +213,12 @@ class Outbox:
     def _seal(self, item: Any, port: int) -> Iterable[Any]:
         with self.lock:
             sealed = self.draft.seal(item, port)
-            if not self._covers(sealed):
+            if sealed.size < self._room and not sealed.holdings:  # as for a row, the room is all that counts
+                self._add(sealed)
+            elif self._covers(sealed):
+                self._add_with_care(sealed)
+            else:
                 return self._add_later(sealed)
-            self._add(sealed)
         return ()
 
     def _add(self, sealed: Sealed) -> None:
@@ -223,6 +226,9 @@ class Outbox:
         self._allowance.items[sealed.port] += 1
         if not sealed.holdings:
             self._room -= sealed.size + FIELD_BYTES
+
+    def _add_with_care(self, sealed: Sealed) -> None:
+        self._add(sealed)
         if self.draft.block_bytes >= self._frame_bytes or self._allowance.is_full(sealed.port):
             self.flush()
 
@@ -235,7 +241,7 @@ class Outbox:
                 self.draft.discard(sealed)
             raise
         with self.lock:
-            self._add(sealed)
+            self._add_with_care(sealed)
 
     def _emit_many(self, items: Sequence[Any], port: int) -> Waits:
         in_bulk = port == 0 and not (isinstance(items, np.ndarray) and items[:1].nbytes >= LARGE_BYTES)
