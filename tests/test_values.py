@@ -361,6 +361,14 @@ def test_a_time_whose_zone_cannot_be_pickled_fails_in_its_place():
     assert collect(flow) == [row(n) for n in range(200) if n != 150]
 
 
+def test_a_key_function_may_need_a_writable_array():
+    def first_byte(sample):
+        return int(np.ctypeslib.as_ctypes(sample[0])[0])
+
+    samples = Source(range(50)) | Map(lambda n: (np.full(50_000, n, "u1"), n))
+    assert collect(samples | Map(lambda x: x[1], key=first_byte, workers=2), inline=True) == list(range(50))
+
+
 def test_the_keys_of_a_dict_are_taken_as_they_were():
     class Key:
         pass

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..memory.arena import Block
 from ..memory.codec import Encoder, Holding
-from ..memory.keys import group_or_none, groups_of
+from ..memory.keys import NO_GROUP, group_or_none, groups_of
 from ..memory.shapes import ATOM, Shape, compiled
 from ..messages import DEAD_LETTER
 
@@ -158,10 +158,15 @@ class Draft:
         is_row = np.ones(len(items), bool)
         is_row[sealed] = False
         firsts = list(itertools.compress(items, is_row.tolist())) if sealed else items
-        values = functools.partial(compiled(self.shape).build, self._encoder.peek, firsts, *others)
+        build, peek = compiled(self.shape).build, self._encoder.peek
+        views = functools.partial(build, peek, firsts, *others)
+        copies = functools.partial(build, lambda *cell: peek(*cell).copy(), firsts, *others)
         groups = np.zeros((len(self._reader_keys), len(items)), np.uint8)
         groups[:, sealed] = np.array(self._sealed_groups, np.uint8).reshape(len(sealed), len(groups)).T
         for slot, (key, port) in enumerate(self._reader_keys):
             if port == 0:
-                groups[slot, is_row] = np.frombuffer(groups_of(key, values, len(firsts)), np.uint8)
+                found = groups_of(key, views, len(firsts))
+                if self._held and NO_GROUP in found:  # the key function may refuse read-only arrays
+                    found = groups_of(key, copies, len(firsts))
+                groups[slot, is_row] = np.frombuffer(found, np.uint8)
         return tuple(row.tobytes() for row in groups)
