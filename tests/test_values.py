@@ -7,7 +7,7 @@ import datetime
 import decimal
 import enum
 import fractions
-import pathlib
+import random
 import threading
 import typing
 import zoneinfo
@@ -21,6 +21,7 @@ from hypothesis.extra import numpy as arrays
 from support import collect, edge_memory_bytes, wait_until
 
 from headrace.engine import Carrier, Many, empty, share
+from headrace.engine.caller.simulation import SimulatedCarrier
 from headrace.engine.memory.codec import Encoder
 from headrace.engine.memory.keys import group_of
 from headrace.nodes import Batch, Columns, FlatMap, Map, Source, Unbatch, Zip
@@ -40,7 +41,7 @@ atoms = st.one_of(
     st.binary().map(bytearray),
     st.datetimes(timezones=st.sampled_from([None, datetime.UTC, zoneinfo.ZoneInfo("Europe/Oslo")])),
     st.dates() | st.times() | st.timedeltas() | st.decimals() | st.uuids(),
-    st.sampled_from([*Suit, pathlib.Path("a/b"), np.uint8(3), np.True_, np.datetime64("2020-01-02", "ms")]),
+    st.sampled_from([*Suit, Path("a/b"), np.uint8(3), np.True_, np.datetime64("2020-01-02", "ms")]),
     st.integers(0, 9).map(np.int64),
 )
 small_arrays = arrays.arrays(arrays.nested_dtypes(max_leaves=3), arrays.array_shapes(min_dims=0, min_side=0))
@@ -367,6 +368,25 @@ def test_a_key_function_may_need_a_writable_array():
 
     samples = Source(range(50)) | Map(lambda n: (np.full(50_000, n, "u1"), n))
     assert collect(samples | Map(lambda x: x[1], key=first_byte, workers=2), inline=True) == list(range(50))
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_rows_and_their_blocks_share_one_credit(alone):
+    def samples():
+        while True:
+            if alone:
+                yield {np.uint8: np.zeros(80_000, "u1")}
+                yield from [(np.zeros(0, "u1"), "x" * 8000)] * 11
+            else:
+                yield np.zeros(8000, "u1"), "x" * 8000
+
+    memory = 400_000
+    with SimulatedCarrier(Source(samples), draw=random.Random(0), memory=memory) as carrier:
+        for _ in zip(range(300), carrier, strict=False):
+            for _ in range(30):
+                carrier.simulation.turn()
+                [writer] = carrier.simulation.router.interceptors()
+                assert writer.unread_bytes <= memory * 1.02
 
 
 def test_the_keys_of_a_dict_are_taken_as_they_were():

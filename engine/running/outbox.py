@@ -224,7 +224,8 @@ class Outbox:
     def _add(self, sealed: Sealed) -> None:
         self.draft.add(sealed)
         self._allowance.items[sealed.port] += 1
-        if not sealed.holdings:
+        # Blocks beyond their own room have used the credit that was set aside for rows.
+        if not sealed.holdings or self.draft.block_room < 0 < self._room:
             self._room -= sealed.size + FIELD_BYTES
 
     def _add_with_care(self, sealed: Sealed) -> None:
@@ -302,7 +303,7 @@ class Outbox:
         needs_a_look = self._replay is not None or 0 not in self.wanted_ports
         room = 0 if needs_a_look else max(0, self._allowance.unchecked_bytes)
         self._room = self._full_room = min(room, self._pickle_bytes)
-        self.draft.block_room = min(room, self._frame_bytes)
+        self.draft.block_room = min(room - self._room, self._frame_bytes)
 
     def _mark(self, count: int) -> tuple[int, int]:
         """`done` and `extra` after the first `count` of the draft's items."""
