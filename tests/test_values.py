@@ -7,6 +7,7 @@ import datetime
 import decimal
 import enum
 import fractions
+import itertools
 import random
 import threading
 import typing
@@ -387,6 +388,27 @@ def test_rows_and_their_blocks_share_one_credit(alone):
                 carrier.simulation.turn()
                 [writer] = carrier.simulation.router.interceptors()
                 assert writer.unread_bytes <= memory * 1.02
+
+
+def test_a_row_that_fails_half_way_leaves_no_block_behind(monkeypatch):
+    def place(*arguments, original=Encoder.place):
+        if next(calls) == 45:
+            raise MemoryError
+        return original(*arguments)
+
+    def pairs(_):
+        return ((np.full(5000, n), np.full(5000, -n)) for n in range(300))
+
+    def write(self, contents, held, original=Encoder.write):
+        frames.append(([item for item, _ in held], len(contents[0])))
+        return original(self, contents, held)
+
+    calls, frames = itertools.count(), []
+    monkeypatch.setattr(Encoder, "place", place)
+    monkeypatch.setattr(Encoder, "write", write)
+    flow = Source([0]) | FlatMap(pairs, retries=1)
+    assert_same(collect(flow, inline=True, memory=2 << 20), list(pairs(0)))
+    assert all(owners == sorted(2 * [*range(count)]) for owners, count in frames if owners)
 
 
 def test_the_keys_of_a_dict_are_taken_as_they_were():

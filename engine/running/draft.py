@@ -105,10 +105,8 @@ class Draft:
         self._encoder.release(sealed.holdings)
 
     def abandon(self) -> list[int]:
-        """Drop what has not been written, and return the ports of the sealed outputs among it."""
+        """Drop the unwritten sealed outputs, and return their ports. `clear` must follow."""
         ports = [self._ports.get(place, 0) for place in self._sealed]
-        self._encoder.release([holding for _, holding in self._held])
-        self._held, self.block_bytes = [], 0
         self._start_frame()
         return ports
 
@@ -138,6 +136,9 @@ class Draft:
     def clear(self) -> None:
         for column in self.columns:
             column.clear()
+        if self._held:  # of abandoned outputs, or of a row whose next array could not be placed
+            self._encoder.release([holding for _, holding in self._held])
+            self._held, self.block_bytes = [], 0
         self.sent = 0
 
     def _start_frame(self) -> None:
