@@ -20,7 +20,8 @@ from .errors import (
 from .flow import Flow, SourceNode
 from .graph import Graph
 from .letters import DeadLetter, letter_files, read_letter
-from .memory.codec import empty, share
+from .memory.codec import share
+from .memory.lending import empty
 from .node import (
     SKIP,
     Chain,

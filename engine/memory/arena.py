@@ -85,9 +85,12 @@ class Heap:
                 return start, size
         raise MemoryError(f"no room for {size} bytes of edge memory")
 
+    def view(self, block: Block) -> memoryview:
+        return self.arena.view(self.region, *block)
+
     def store(self, data: bytes | memoryview) -> Block:
         block = self.allocate(len(data))
-        self.arena.view(self.region, *block)[:] = data
+        self.view(block)[:] = data
         return block
 
     def free(self, block: Block) -> None:

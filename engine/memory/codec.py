@@ -15,10 +15,8 @@ Saved state holds frames of the form `(items, ())`, made by `plain_frame`.
 
 import pickle
 import struct
-import sys
 import threading
-import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -27,7 +25,8 @@ import numpy.typing as npt
 from ..pickling import Classes, Pickler, describe_array, is_plain_array
 from ..routing.runs import Indices
 from .arena import Block, Heap
-from .shapes import LARGE_BYTES, Shape
+from .lending import Lender
+from .shapes import ATOM, LARGE_BYTES, Shape
 from .sharing import new_segment
 
 T = TypeVar("T")
@@ -36,22 +35,11 @@ ARRAY, BYTES, PICKLE = range(3)
 Record = bytes | tuple[Any, ...]
 """A sealed item: a small pickle that needs nothing else, or one of the forms above with its details."""
 
-_running = threading.local()
 
 Holding = tuple[Block, object]
 """Bytes beside a frame and, if they are an array from `empty`, the buffer that owns them. Otherwise the frame does."""
 Contents = tuple[list[Any], list[int], Shape, list[list[Any]], list[tuple[int, int, bytes]]]
 """The entries, the sealed ones' indices, the rows' shape and other columns, and each bulk after its start and stop."""
-
-
-def empty(shape: int | Sequence[int], dtype: npt.DTypeLike = float) -> npt.NDArray[Any]:
-    """An uninitialised array that crosses the next edge without being copied.
-
-    Fill it and emit it, alone or inside another value. It is read-only from then on. Outside a step this is
-    `numpy.empty`.
-    """
-    encoder: Encoder | None = getattr(_running, "encoder", None)
-    return np.empty(shape, dtype) if encoder is None else encoder.empty(shape, np.dtype(dtype))
 
 
 def share(value: T) -> T:
@@ -116,41 +104,18 @@ class _BlockPickler(Pickler):
 
 
 class Encoder:
-    """Writes frames into one region. Calls other than `empty` need the caller's `lock`."""
+    """Writes frames into one region. Its caller holds `lock`."""
 
     def __init__(self, heap: Heap, classes: Classes, oversize_bytes: int) -> None:
         self.heap = heap
         self.lock = threading.RLock()
+        self.lender = Lender(heap, self.lock)
         self.classes = classes
         self._pickler = _BlockPickler(classes)
         self._frames: dict[int, tuple[list[Holding], bool]] = {}
         self._oversize_bytes = oversize_bytes
         self._oversize_streak = 0
         self._untrimmed = False
-        self._lent: dict[int, tuple[Block, weakref.ref[npt.NDArray[Any]]]] = {}
-        self._returned: list[Block] = []
-
-    def activate(self) -> None:
-        """Serve `empty` for the calling thread."""
-        _running.encoder = self
-
-    @staticmethod
-    def deactivate() -> None:
-        _running.encoder = None
-
-    def empty(self, shape: int | Sequence[int], dtype: np.dtype[Any]) -> npt.NDArray[Any]:
-        size = int(np.multiply.reduce(shape, axis=None)) * dtype.itemsize
-        if size < LARGE_BYTES or dtype.hasobject:
-            return np.empty(shape, dtype)
-        with self.lock:
-            self._reclaim()
-            block = self.heap.allocate(size)
-        # Every view of the array keeps `owner` alive, and so does a frame: the block outlives them all.
-        owner = np.frombuffer(self.heap.arena.view(self.heap.region, *block), np.uint8)
-        array: npt.NDArray[Any] = np.ndarray(shape, dtype, owner)
-        self._lent[id(owner)] = block, weakref.ref(array)
-        weakref.finalize(owner, self._give_back, id(owner)).atexit = False
-        return array
 
     def seal(self, item: Any) -> tuple[Record, int, list[Holding]]:
         """Encode an item as it is now. Return its record, its size, and what it needs beside the frame."""
@@ -173,15 +138,15 @@ class Encoder:
             arrays.clear()
 
     def place(self, array: npt.NDArray[Any]) -> Holding:
-        if id(array.base) in self._lent and (block := self._adopt(array)) is not None:
+        if array.base is not None and (block := self.lender.adopt(array)) is not None:
             return block, array.base
         block = self.heap.allocate(array.nbytes)
-        _copy_into(self.heap.arena.view(self.heap.region, *block), array)
+        _copy_into(self.heap.view(block), array)
         return block, None
 
     def peek(self, block: Block, shape: tuple[int, ...], dtype: np.dtype[Any]) -> npt.NDArray[Any]:
         """A read-only view of an array that has been placed in C order."""
-        return np.ndarray(shape, dtype, self.heap.arena.view(self.heap.region, *block).toreadonly())
+        return np.ndarray(shape, dtype, self.heap.view(block).toreadonly())
 
     def write(self, contents: Contents, held: list[tuple[int, Holding]]) -> tuple[int, int, int]:
         """Store a frame, which keeps each item's holdings until it is freed.
@@ -199,12 +164,16 @@ class Encoder:
         self._frames[block[0]] = [(block, None), *[holding for _, holding in held]], oversize
         return *block, size
 
+    def write_one(self, item: Any) -> tuple[int, int, int]:
+        record, _, holdings = self.seal(item)
+        return self.write(([record], [0], ATOM, [], []), [(0, holding) for holding in holdings])
+
     def free(self, offsets: Iterable[int]) -> None:
         for offset in offsets:
             holdings, oversize = self._frames.pop(offset)
             self.release(holdings)
             self._untrimmed |= oversize
-        self._reclaim()
+        self.lender.reclaim()
         # An oversize frame gives its pages back, unless it is one of a stream that will reuse them.
         if self._untrimmed and self._oversize_streak < 2:
             self.heap.trim(self._oversize_bytes)
@@ -225,23 +194,3 @@ class Encoder:
             where = self.heap.store(data)
             holdings.append((where, None))
         return (PICKLE, where, blocks), len(data) + sum([size for _, size in blocks]), holdings
-
-    def _adopt(self, array: npt.NDArray[Any]) -> Block | None:
-        """If the array is all of one from `empty`, and can be made read-only through every view: its block."""
-        block, whole = self._lent[id(array.base)]
-        if not array.flags.forc or array.nbytes != block[1]:
-            return None
-        views = {id(view): view for view in (array, whole()) if view is not None}
-        if sys.getrefcount(array.base) > len(views) + 1:
-            return None
-        for view in views.values():
-            view.flags.writeable = False
-        return block
-
-    def _give_back(self, owner: int) -> None:
-        """Runs in the collector, perhaps in the middle of an allocation, so it must not touch the heap."""
-        self._returned.append(self._lent.pop(owner)[0])
-
-    def _reclaim(self) -> None:
-        while self._returned:
-            self.heap.free(self._returned.pop())

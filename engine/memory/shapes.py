@@ -60,12 +60,11 @@ _MOST_ATOMS = 64
 _PICKLING_HOOKS = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__del__"}
 
 
-class Blocks(Protocol):
-    """Where the large arrays of rows go."""
+class Rooms(Protocol):
+    """How many more bytes a frame may take: in its pickle, and in blocks beside it."""
 
+    room: int
     block_room: int
-
-    def place(self, array: np.ndarray[Any, Any]) -> Block: ...
 
 
 class _Shapeless(Exception):
@@ -139,9 +138,9 @@ def _is_plain(kind: type, *more_hooks: str) -> bool:
 
 
 _TAKE = """
-def take(outputs, columns, room, blocks):
+def take(outputs, columns, rooms, place):
     {columns} = columns
-    beside = 0
+    room, beside = rooms.room, 0
     for item in outputs:
         if item is SKIP: continue
         left = room - {size}
@@ -149,23 +148,26 @@ def take(outputs, columns, room, blocks):
         if left <= 0: {misfit}
         {adding}
         room = left
-    return EXHAUSTED, room
+    rooms.room = room
+    return EXHAUSTED
 """
 _ADD_WITH_ARRAYS = """
-        if beside and beside > blocks.block_room: {misfit}
+        if beside:
+            if beside > rooms.block_room: {misfit}
+            rooms.block_room -= beside
         {cells}
         {appends}
         if beside: beside = item = {variables} = 0  # the next item can then use the same memory, which is in the cache
 """
-_MISFIT = "return item, room"
+_MISFIT = "rooms.room = room; return item"
 
 
 class Compiled:
     """The loops for one shape."""
 
-    take: Callable[[Iterator[Any], list[list[Any]], int, Blocks], tuple[Any, int]]
-    """`take(outputs, columns, room, blocks)` adds a row for each output, while they fit the shape and `room` bytes. It
-    returns the first that does not, or else `EXHAUSTED`, and the room that is left. The first column grows last."""
+    take: Callable[[Iterator[Any], list[list[Any]], Rooms, Callable[[Any], Block]], Any]
+    """`take(outputs, columns, rooms, place)` adds a row for each output, while they fit the shape and the rooms. It
+    returns the first that does not, or else `EXHAUSTED`. `place` copies a large array. The first column grows last."""
     build: Callable[..., Iterator[Any]]
     """`build(load, *columns)` makes the items one by one, with `load(block, dimensions, dtype)` for each large array.
     Each row may be used once, for its item owns the lists in it."""
@@ -270,7 +272,7 @@ class _Code:
         size, data = self._assign(f"{value}.nbytes"), self._variable()
         is_small = f"{size} < {_LARGE_CELL_BYTES}"
         self.checks += f"if {is_small}: left -= {size}", f"else: beside += {size}"
-        self.cells.append(f"{data} = {value}.tobytes() if {is_small} else blocks.place({value})")
+        self.cells.append(f"{data} = {value}.tobytes() if {is_small} else place({value})")
         dimensions, cell = self._leaf(f"{value}.shape"), self._leaf(data)
         small = f"{self._name(np.ndarray)}({dimensions}, {dtype}, bytearray({cell}))"
         return f"({small} if type({cell}) is bytes else load({cell}, {dimensions}, {dtype}))"

@@ -49,10 +49,6 @@ class Draft:
         """How many of `items` are in earlier frames."""
         self._held: list[tuple[int, Holding]] = []
         """What the unsent outputs have beside the frame, each after its place in `items`."""
-        self.block_bytes = 0
-        """The size of those."""
-        self.block_room = 0
-        """How many more such bytes rows may bring."""
         self._start_frame()
         self.reshape(ATOM)
 
@@ -68,8 +64,7 @@ class Draft:
     def place(self, array: np.ndarray[Any, Any]) -> Block:
         """Copy a large array of the row that is about to be added."""
         with self._encoder.lock:
-            holding = self._encoder.place(array)
-            self._hold(holding)
+            self._held.append((len(self.items), holding := self._encoder.place(array)))
         return holding[0]
 
     def seal(self, item: Any, port: int) -> Sealed:
@@ -92,7 +87,7 @@ class Draft:
             self._letters[place] = letter
         self._sealed_groups += groups
         for holding in holdings:
-            self._hold(holding)
+            self._held.append((len(self.items), holding))
         self.items.append(record)
 
     def add_bulk(self, items: Sequence[Any], data: bytes) -> None:
@@ -128,7 +123,6 @@ class Draft:
         for column in self.columns[1:]:  # only now, because a write that fails is tried again
             del column[:rows]
         del self._held[: len(held)]
-        self.block_bytes = sum([size for _, ((_, size), _) in self._held])
         self.sent = count
         self._start_frame()
         return tuple.__new__(Written, (frame, ports, groups, letters))
@@ -138,7 +132,7 @@ class Draft:
             column.clear()
         if self._held:  # of abandoned outputs, or of a row whose next array could not be placed
             self._encoder.release([holding for _, holding in self._held])
-            self._held, self.block_bytes = [], 0
+            self._held = []
         self.sent = 0
 
     def _start_frame(self) -> None:
@@ -148,11 +142,6 @@ class Draft:
         """By place in the frame, unless it is the first port."""
         self._letters: dict[int, dict[str, Any]] = {}
         self._bulks: list[tuple[int, int, bytes]] = []
-
-    def _hold(self, holding: Holding) -> None:
-        self._held.append((len(self.items), holding))
-        self.block_bytes += holding[0][1]
-        self.block_room -= holding[0][1]
 
     def _groups(self, columns: list[list[Any]]) -> tuple[bytes, ...]:
         (items, *others), sealed = columns, self._sealed

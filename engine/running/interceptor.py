@@ -14,7 +14,6 @@ from ..failure import Failure
 from ..memory.arena import CLOSING, IDLE, NO_ITEM, POSITION, Arena, Heap
 from ..memory.codec import Encoder
 from ..memory.decoder import Decoder
-from ..memory.shapes import ATOM
 from ..messages import (
     BEGIN,
     COMMIT,
@@ -129,7 +128,7 @@ class Interceptor:
         if self._running is None:
             self._gauge[POSITION] = NO_ITEM
             self._running = self._carry_out(self._orders[0])
-        self._encoder.activate()
+        self._encoder.lender.activate()
         entered = current_context.set(self._ctx)
         try:
             if self._unexpected:
@@ -137,7 +136,7 @@ class Interceptor:
             state = next(self._running, _FINISHED)
         finally:
             current_context.reset(entered)
-            self._encoder.deactivate()
+            self._encoder.lender.deactivate()
         self._blocked, self.is_pausing = state is None, state is PAUSE
         if state is _FINISHED:
             self._gauge[POSITION] = IDLE
@@ -211,8 +210,5 @@ class Interceptor:
         elif self._halted != FAILED:
             blob = self._instances.snapshot()
             with self._encoder.lock:
-                record, _, holdings = self._encoder.seal(blob)
-                return *self._encoder.write(
-                    ([record], [0], ATOM, [], []), [(0, each) for each in holdings]
-                ), 1
+                return *self._encoder.write_one(blob), 1
         return None

@@ -24,9 +24,6 @@ from .allowance import Allowance
 from .draft import Draft, Sealed, Written
 from .replay import Replay
 
-_FRAME_BYTES = 10 << 20
-_PICKLE_BYTES = 512 << 10
-"""The most that a frame holds in its pickle, by estimate, as opposed to blocks of their own."""
 _MOST_MISFITS = 4096
 _ONE_BY_ONE = 64
 _NO_FRAME = Written()
@@ -54,11 +51,7 @@ class Outbox:
         self.on_active: Callable[[], object] = lambda: None
 
         self.draft = Draft(encoder, step.reader_keys)
-        self._allowance = Allowance()
-        self._frame_bytes = min(_FRAME_BYTES, window_bytes // 4)
-        self._pickle_bytes = min(_PICKLE_BYTES, self._frame_bytes)
-        self._room = self._full_room = 0
-        """The bytes that may still be taken without a look at the credit, and what that began with."""
+        self._allowance = Allowance(window_bytes)
         self._misfits, self._next_review = 0, 1
         self._bulk_item_bytes = 4096.0
 
@@ -99,7 +92,7 @@ class Outbox:
         """
         outputs, draft = iter(outputs), self.draft
         while True:
-            misfit, self._room = draft.take_rows(outputs, draft.columns, self._room, draft)
+            misfit = draft.take_rows(outputs, draft.columns, self._allowance, draft.place)
             if misfit is EXHAUSTED:
                 return
             yield from other(misfit)
@@ -120,11 +113,11 @@ class Outbox:
             return self._emit_many(item.items, port)
         if self._replay is not None and self._drops():
             return ()
-        if self._full_room - self._room > self._pickle_bytes * 0.9:
+        if self._allowance.pickle_is_full():
             self.flush()
             may_fit_now = port == 0
         else:
-            may_fit_now = port == 0 and self._room > 0 and self._learns_from(item)
+            may_fit_now = port == 0 and self._allowance.room > 0 and self._learns_from(item)
         return self.take((item,), self.emit) if may_fit_now else self._seal(item, port)
 
     def reject(self, letter: dict[str, Any], ends_input: bool) -> None:
@@ -211,26 +204,22 @@ class Outbox:
                 self.draft.reshape(shape)
 
     def _seal(self, item: Any, port: int) -> Iterable[Any]:
+        allowance = self._allowance
         with self.lock:
             sealed = self.draft.seal(item, port)
-            if sealed.size < self._room and not sealed.holdings:  # as for a row, the room is all that counts
+            if sealed.size < allowance.room and not sealed.holdings:
+                self.draft.add(sealed)
+                allowance.charge(port, sealed.size, False)
+            elif allowance.covers(port, sealed.size):
                 self._add(sealed)
-            elif self._covers(sealed):
-                self._add_with_care(sealed)
             else:
                 return self._add_later(sealed)
         return ()
 
     def _add(self, sealed: Sealed) -> None:
         self.draft.add(sealed)
-        self._allowance.items[sealed.port] += 1
-        # Blocks beyond their own room have used the credit that was set aside for rows.
-        if not sealed.holdings or self.draft.block_room < 0 < self._room:
-            self._room -= sealed.size + FIELD_BYTES
-
-    def _add_with_care(self, sealed: Sealed) -> None:
-        self._add(sealed)
-        if self.draft.block_bytes >= self._frame_bytes or self._allowance.is_full(sealed.port):
+        self._allowance.charge(sealed.port, sealed.size, bool(sealed.holdings))
+        if self._allowance.frame_is_due(sealed.port):
             self.flush()
 
     def _add_later(self, sealed: Sealed) -> Waits:
@@ -242,32 +231,34 @@ class Outbox:
                 self.draft.discard(sealed)
             raise
         with self.lock:
-            self._add_with_care(sealed)
+            self._add(sealed)
 
     def _emit_many(self, items: Sequence[Any], port: int) -> Waits:
         in_bulk = port == 0 and not (isinstance(items, np.ndarray) and items[:1].nbytes >= LARGE_BYTES)
-        taken = 0
+        allowance, taken = self._allowance, 0
         while taken < len(items):
-            if in_bulk and self._full_room:
+            if in_bulk and allowance.full_room:
                 self._expect(ATOM)
-                if self._room < self._bulk_item_bytes:
+                if allowance.room < self._bulk_item_bytes:
                     self.flush()
-            if in_bulk and (count := int(self._room / self._bulk_item_bytes)) > 0:
+            if in_bulk and (count := int(allowance.room / self._bulk_item_bytes)) > 0:
                 chunk = items[taken : taken + count]
                 with self.lock:
                     data = self._encoder.classes.dumps(chunk)
                 size = len(data) + len(chunk)
                 self._bulk_item_bytes = max(FIELD_BYTES, size / len(chunk))
-                if size > self._room + self._pickle_bytes:  # far larger than the last items: cut it anew
+                if (
+                    size > allowance.room + allowance.pickle_bytes
+                ):  # far larger than the last items: cut it anew
                     continue
                 with self.lock:
                     self.draft.add_bulk(chunk, data)
-                self._room -= size
+                allowance.room -= size
             else:
                 chunk = items[taken : taken + _ONE_BY_ONE]
                 for item in chunk:
                     yield from self.emit(To(self._spec.ports[port], item))
-                self._bulk_item_bytes = min(self._bulk_item_bytes, self._pickle_bytes)
+                self._bulk_item_bytes = min(self._bulk_item_bytes, allowance.pickle_bytes)
             taken += len(chunk)
 
     def _drops(self) -> bool:
@@ -280,16 +271,12 @@ class Outbox:
         self._carried = (done, self._carried[1] + 1 if self._carried[0] == done else 1)
         return True
 
-    def _covers(self, sealed: Sealed) -> bool:
-        waiting_bytes = self._full_room - self._room + self.draft.block_bytes
-        return self._allowance.covers(sealed.port, waiting_bytes + sealed.size)
-
     def _wait(self, sealed: Sealed) -> Waits:
         position, self._gauge[POSITION] = self._gauge[POSITION], IDLE
         began = time.perf_counter()
         with self.lock:
             self.active = False
-        while not self._covers(sealed):
+        while not self._allowance.covers(sealed.port, sealed.size):
             self._send(Blocked(sealed.port, sealed.size, self._allowance.renewals))
             yield
         self.active = True
@@ -300,10 +287,7 @@ class Outbox:
         self._gauge[POSITION] = position
 
     def _measure_room(self) -> None:
-        needs_a_look = self._replay is not None or 0 not in self.wanted_ports
-        room = 0 if needs_a_look else max(0, self._allowance.unchecked_bytes)
-        self._room = self._full_room = min(room, self._pickle_bytes)
-        self.draft.block_room = min(room - self._room, self._frame_bytes)
+        self._allowance.measure(checks_each=self._replay is not None or 0 not in self.wanted_ports)
 
     def _mark(self, count: int) -> tuple[int, int]:
         """`done` and `extra` after the first `count` of the draft's items."""
