@@ -363,6 +363,35 @@ def test_a_time_whose_zone_cannot_be_pickled_fails_in_its_place():
     assert collect(flow) == [row(n) for n in range(200) if n != 150]
 
 
+@pytest.mark.parametrize("schedule", range(6))
+def test_documents_without_one_shape_survive_crashes(schedule):
+    def documents(n):
+        for k in range(n % 3):
+            if n % 97 == 0:
+                yield Many([n, k])
+            elif n % 89 == 0:
+                yield {"parts": [{n: np.full(30_000, k, "u1")}]}
+            elif n % 83 == 0:
+                yield threading.Lock()
+            else:
+                yield {"n": n} if 400 < n < 500 else {"parts": [{"k": k}] * (n % 4), "tags": {n}}
+
+    def plain():
+        for n in range(900):
+            for document in documents(n):
+                if isinstance(document, Many):
+                    yield from document.items
+                elif isinstance(document, dict):
+                    yield document
+
+    flow = Source(range(900)) | FlatMap(documents, workers=2, on_error="skip")
+    flow |= Map(lambda x: x, workers=2, key=lambda x: len(str(x)))
+    memory = [None, 400_000][schedule % 2]
+    with SimulatedCarrier(flow, draw=random.Random(schedule), crashes=8, memory=memory) as carrier:
+        assert_same(list(carrier), list(plain()))
+        assert len(carrier.dead_letters) == sum(n % 3 > 0 for n in range(0, 900, 83))
+
+
 def test_a_key_function_may_need_a_writable_array():
     def first_byte(sample):
         return int(np.ctypeslib.as_ctypes(sample[0])[0])

@@ -62,6 +62,29 @@ class _Source:
         return view.copy() if self.spares is None or block[1] < LEAST_BYTES else self.spares.copy(view)
 
 
+@dataclass(slots=True)
+class _Bulk:
+    """It is unpickled when its turn comes, which may be never, and kept only while some of it is unread."""
+
+    start: int
+    stop: int
+    pickled: bytes
+    classes: Classes
+    sequence: Any = None
+
+    def pieces(self, first: int, last: int) -> Iterator[list[Any]]:
+        """Its items from `first` up to `last`, which are places in the frame."""
+        sequence = self.classes.loads(self.pickled) if self.sequence is None else self.sequence
+        self.sequence, end = sequence if last < self.stop else None, min(self.stop, last) - self.start
+        for at in range(max(0, first - self.start), end, ITEMS_AT_ONCE):
+            count = min(ITEMS_AT_ONCE, end - at)
+            if len(piece := list(sequence[at : at + count])) != count:
+                raise ValueError(
+                    f"a slice of {count} from a {type(sequence).__name__} gave {len(piece)} items"
+                )
+            yield [row.copy() for row in piece] if _gives_views(sequence) else piece
+
+
 class _Frame:
     """A frame that has been unpickled, and whose items are still to be made."""
 
@@ -71,7 +94,7 @@ class _Frame:
         self._columns: Sequence[list[Any]] = columns
         self.size, self._sealed, self._build = len(self._entries), frozenset(sealed), compiled(shape).build
         self.one_by_one = bool(sealed) or has_blocks(data)
-        self._bulks = [(start, stop, classes.loads(pickled)) for start, stop, pickled in bulks]
+        self._bulks = [_Bulk(*bulk, classes) for bulk in bulks]
         if sum([stop - start for start, stop, _ in bulks]) < self.size:
             self._spread_bulks()
         for place in sealed if len(sealed) < self.size else ():  # only the first column has cells for those
@@ -98,24 +121,14 @@ class _Frame:
 
     def _spread_bulks(self) -> None:
         items = _from_bulks(self._bulks, 0, self.size)
-        for start, stop, _ in self._bulks:
-            self._entries[start:stop] = itertools.islice(items, stop - start)
+        for bulk in self._bulks:
+            self._entries[bulk.start : bulk.stop] = itertools.islice(items, bulk.stop - bulk.start)
         self._bulks = []
 
 
-def _from_bulks(bulks: list[tuple[int, int, Sequence[Any]]], first: int, last: int) -> Iterator[Any]:
-    def pieces() -> Iterator[list[Any]]:
-        for start, stop, sequence in bulks:
-            end = min(stop, last) - start
-            for at in range(max(0, first - start), end, ITEMS_AT_ONCE):
-                count = min(ITEMS_AT_ONCE, end - at)
-                if len(piece := list(sequence[at : at + count])) != count:
-                    raise ValueError(
-                        f"a slice of {count} from a {type(sequence).__name__} gave {len(piece)} items"
-                    )
-                yield [row.copy() for row in piece] if _gives_views(sequence) else piece
-
-    return itertools.chain.from_iterable(pieces())
+def _from_bulks(bulks: list[_Bulk], first: int, last: int) -> Iterator[Any]:
+    needed = [bulk for bulk in bulks if bulk.start < last and first < bulk.stop]
+    return itertools.chain.from_iterable(piece for bulk in needed for piece in bulk.pieces(first, last))
 
 
 def _gives_views(sequence: object) -> bool:

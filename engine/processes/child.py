@@ -128,6 +128,7 @@ def _serve(launch: Launch, seat: Seat, arena: Arena, link: Link) -> None:
     try:
         gc.disable()  # importing a large library makes it run often, and find nothing
         step = classes.receive(shipment)
+        gc.freeze()  # and a large source would be searched again and again
         gc.enable()
     except BaseException as error:
         link.send(Broken(Failure.capture(error, name, "while loading its code", classes)))

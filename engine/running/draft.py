@@ -6,7 +6,7 @@ a prefix of them, so a second thread may call it meanwhile.
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +14,12 @@ import numpy as np
 from ..memory.arena import Block
 from ..memory.codec import Encoder, Holding
 from ..memory.keys import NO_GROUP, group_or_none, groups_of
-from ..memory.shapes import ATOM, Shape, compiled
+from ..memory.shapes import ATOM, EXHAUSTED, FIELD_BYTES, Rooms, Shape, compiled
 from ..messages import DEAD_LETTER
+from ..node import SKIP, Many, Reject, To
+
+_NO_ITEMS = frozenset({To, Many, Reject, object})
+"""Signals, such as that of a pause, are plain objects."""
 
 
 class Sealed(NamedTuple):
@@ -69,11 +73,32 @@ class Draft:
 
     def seal(self, item: Any, port: int) -> Sealed:
         """Encode an item as it is now. The result must be given to `add` or `discard`."""
-        groups = b""
-        for key, keyed_port in self._reader_keys:
-            groups += bytes([group_or_none(key, item) if port == keyed_port else 0])
-        record, size, holdings = self._encoder.seal(item)
+        groups = self._groups_of(item, port) if self._reader_keys else b""
+        with self._encoder.lock:
+            record, size, holdings = self._encoder.seal(item)
         return tuple.__new__(Sealed, (record, size, port, groups, holdings, None))
+
+    def take_sealed(self, outputs: Iterable[Any], rooms: Rooms) -> Any:
+        """Seal and add small outputs while they fit the room, with fewer steps than `seal` and `add` take.
+
+        Return `EXHAUSTED`, or the first other output: as it is if it is no item, and otherwise sealed.
+        """
+        items, seal, lock = self.items, self._encoder.seal, self._encoder.lock
+        for item in outputs:
+            if item is SKIP:
+                continue
+            if type(item) in _NO_ITEMS:
+                return item
+            groups = self._groups_of(item, 0) if self._reader_keys else b""
+            with lock:
+                record, size, holdings = seal(item)
+                if holdings or size >= rooms.room:
+                    return Sealed(record, size, 0, groups, holdings)
+                rooms.room -= size + FIELD_BYTES
+                self._sealed.append(len(items) - self.sent)
+                self._sealed_groups += groups
+                items.append(record)
+        return EXHAUSTED
 
     def seal_letter(self, letter: dict[str, Any]) -> Sealed:
         return Sealed(None, 0, DEAD_LETTER, bytes(len(self._reader_keys)), [], letter)
@@ -142,6 +167,9 @@ class Draft:
         """By place in the frame, unless it is the first port."""
         self._letters: dict[int, dict[str, Any]] = {}
         self._bulks: list[tuple[int, int, bytes]] = []
+
+    def _groups_of(self, item: Any, port: int) -> bytes:
+        return bytes([group_or_none(key, item) if port == keyed else 0 for key, keyed in self._reader_keys])
 
     def _groups(self, columns: list[list[Any]]) -> tuple[bytes, ...]:
         (items, *others), sealed = columns, self._sealed

@@ -6,6 +6,7 @@ waits for credit, because whatever was appended is already covered.
 """
 
 import bisect
+import itertools
 import time
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
@@ -25,7 +26,10 @@ from .draft import Draft, Sealed, Written
 from .replay import Replay
 
 _MOST_MISFITS = 4096
-_ONE_BY_ONE = 64
+_FEW = 3
+_AT_A_STRETCH = 64
+_BULK_BYTES = 64 << 10
+"""A reader makes all objects of a bulk at once. More would overflow its cache, and keep its garbage collector busy."""
 _NO_FRAME = Written()
 
 Waits = Generator[Any, None, None]
@@ -90,13 +94,22 @@ class Outbox:
 
         After an exception the room is out of date, until the next `flush` or `start`.
         """
-        outputs, draft = iter(outputs), self.draft
+        outputs, draft, allowance = iter(outputs), self.draft, self._allowance
+        streak = 0
         while True:
-            misfit = draft.take_rows(outputs, draft.columns, self._allowance, draft.place)
-            if misfit is EXHAUSTED:
+            before = len(draft.items)
+            if (misfit := draft.take_rows(outputs, draft.columns, allowance, draft.place)) is EXHAUSTED:
                 return
+            streak = streak + 1 if len(draft.items) < before + _FEW else 0
             yield from other(misfit)
             del misfit  # it may be large
+            if streak > _FEW and allowance.room > 0:  # these outputs have no one shape
+                self._misfits += _AT_A_STRETCH
+                if (
+                    misfit := draft.take_sealed(itertools.islice(outputs, _AT_A_STRETCH), allowance)
+                ) is not EXHAUSTED:
+                    yield from self._admit(misfit) if type(misfit) is Sealed else other(misfit)
+                del misfit
 
     def emit(self, item: Any) -> Iterable[Any]:
         """Take any output. The result must be iterated like `Waits`."""
@@ -118,7 +131,7 @@ class Outbox:
             may_fit_now = port == 0
         else:
             may_fit_now = port == 0 and self._allowance.room > 0 and self._learns_from(item)
-        return self.take((item,), self.emit) if may_fit_now else self._seal(item, port)
+        return self.take((item,), self.emit) if may_fit_now else self._admit(self.draft.seal(item, port))
 
     def reject(self, letter: dict[str, Any], ends_input: bool) -> None:
         """Emit a dead letter. If it ends the input, no frame can hold the one without the other."""
@@ -203,17 +216,11 @@ class Outbox:
                     self.flush()
                 self.draft.reshape(shape)
 
-    def _seal(self, item: Any, port: int) -> Iterable[Any]:
-        allowance = self._allowance
+    def _admit(self, sealed: Sealed) -> Iterable[Any]:
         with self.lock:
-            sealed = self.draft.seal(item, port)
-            if sealed.size < allowance.room and not sealed.holdings:
-                self.draft.add(sealed)
-                allowance.charge(port, sealed.size, False)
-            elif allowance.covers(port, sealed.size):
-                self._add(sealed)
-            else:
+            if not self._allowance.covers(sealed.port, sealed.size):
                 return self._add_later(sealed)
+            self._add(sealed)
         return ()
 
     def _add(self, sealed: Sealed) -> None:
@@ -242,7 +249,7 @@ class Outbox:
                 if allowance.room < self._bulk_item_bytes:
                     self.flush()
             if in_bulk and (count := int(allowance.room / self._bulk_item_bytes)) > 0:
-                chunk = items[taken : taken + count]
+                chunk = items[taken : taken + min(count, int(_BULK_BYTES / self._bulk_item_bytes) + 1)]
                 with self.lock:
                     data = self._encoder.classes.dumps(chunk)
                 size = len(data) + len(chunk)
@@ -255,7 +262,7 @@ class Outbox:
                     self.draft.add_bulk(chunk, data)
                 allowance.room -= size
             else:
-                chunk = items[taken : taken + _ONE_BY_ONE]
+                chunk = items[taken : taken + _AT_A_STRETCH]
                 for item in chunk:
                     yield from self.emit(To(self._spec.ports[port], item))
                 self._bulk_item_bytes = min(self._bulk_item_bytes, allowance.pickle_bytes)
