@@ -1,5 +1,6 @@
 """Arrow arrays as numpy and Python values. Importing this module loads pyarrow."""
 
+import datetime
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy.typing as npt
 
 from ..extras import require
 from .fields import to_array
-from .transit import Coded, Column, TextColumn, plain
+from .transit import Coded, Column, TextColumn, Times, plain
 
 pa = require("pyarrow", "arrow")
 
@@ -59,6 +60,17 @@ def to_python(array: Any) -> Column | list[Any]:
     is_number = types.is_integer(kind) or kind in (pa.float32(), pa.float64(), pa.bool_())
     if kind in (pa.string(), pa.large_string()) or (is_number and not array.null_count):
         return to_numpy(array)
+    if kind in (pa.date32(), pa.timestamp("ms"), pa.timestamp("us")) and len(array):
+        times = plain(to_numpy(array))
+        extremes = (
+            np.fmin.reduce(times).item(),
+            np.fmax.reduce(times).item(),
+        )  # ints beyond the years 1 to 9999
+        if (
+            all(isinstance(each, datetime.date) for each in extremes)
+            and np.isnat(times).sum() == array.null_count
+        ):
+            return Times(times)
     return array.to_pylist()  # type: ignore[no-any-return]
 
 

@@ -111,6 +111,22 @@ class Coded(_Standing):
         return Coded(self.values, codes) if len(self.values) <= len(codes) // 4 else self.values.take(codes)
 
 
+@dataclass(eq=False)
+class Times(_Standing):
+    """Arrives as a list of Python's dates or datetimes, with None for NaT."""
+
+    values: npt.NDArray[np.datetime64]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return np.ndarray.tolist, (self.values,)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def _part(self, start: int, stop: int) -> "Times":
+        return Times(self.values[start:stop])
+
+
 class _Batch(Mapping[str, npt.NDArray[Any]]):
     """Arrives as `Columns`."""
 

@@ -432,3 +432,20 @@ def test_skipping_does_not_garble_an_archive(tmp_path):
 
 def test_a_bad_first_byte_spoils_only_its_line(save):
     assert read(ReadLines(save(b"\xdcber\nsound\n"), on_error="skip")) == ["sound"]
+
+
+@given(
+    st.lists(st.none() | st.datetimes(), max_size=30),
+    st.sampled_from(["date32", "timestamp[ms]", "timestamp[us]"]),
+)
+def test_parquet_dates_and_times_are_those_that_pyarrow_gives(save, moments, kind):
+    column = pa.array(moments, pa.timestamp("us")).cast(kind, safe=False)
+    path = save(parquet(pa.table({"at": column}), row_group_size=7))
+    assert repr([row["at"] for row in read(ReadParquet(path))]) == repr(column.to_pylist())
+
+
+@pytest.mark.parametrize("count", [-(2**63), 2**62])
+def test_a_parquet_time_beyond_the_calendar_is_not_taken_for_something_else(save, count):
+    path = save(parquet(pa.table({"at": pa.array([0, count], pa.timestamp("us"))})))
+    with pytest.raises(OverflowError):
+        read(ReadParquet(path))
