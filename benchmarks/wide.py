@@ -5,6 +5,8 @@
 
 import collections
 import contextlib
+import datetime
+import decimal
 import functools
 import itertools
 import multiprocessing
@@ -58,6 +60,20 @@ def row(index: int) -> Row:
 
 def nested(index: int) -> dict[str, Any]:
     return {"id": index, "user": {"name": "item", "age": index % 90}, "tags": ["a", "b", index]}
+
+
+def sale(index: int) -> dict[str, Any]:
+    at = datetime.datetime(2020, 1, 1) + datetime.timedelta(seconds=index)
+    return {"id": index, "at": at, "price": decimal.Decimal(index) / 100}
+
+
+def document(index: int) -> dict[str, Any]:
+    lines = [{"sku": f"s{line}", "count": line} for line in range(index % 4)]
+    return {"id": index, "lines": lines, "note": None if index % 2 else ["gift"]}
+
+
+def labelled(index: int) -> tuple[Any, int]:
+    return np.full((3, 64, 64), index, np.float32), index
 
 
 def tokens(index: int) -> list[int]:
@@ -279,6 +295,9 @@ CASES: dict[str, Callable[[int], str]] = {
     "item: string": _mapped(text, 400_000),
     "item: dataclass": _mapped(row, 100_000),
     "item: nested dict": _mapped(nested, 100_000),
+    "item: dict with a time and a decimal": _mapped(sale, 30_000),
+    "item: documents of varying shape": _mapped(document, 30_000),
+    "item: array of 49 kB and label": _mapped(labelled, 3000),
     "item: list of 512 numbers": _mapped(tokens, 10_000),
     "item: dict of 50 arrays": _mapped(features, 1000),
     "chain: 2 nodes": _chain(2, 300_000),

@@ -91,7 +91,7 @@ WORKLOADS = {
     "image": Workload(image, 20_000, _sum_arrays, 602_112, (1, 4, 16)),
     "big": Workload(big, 400, _sum_arrays, 16 << 20, (1,)),
     "tiny": Workload(tiny, 4_000_000, _sum_dicts, 100, (1000, 4000, 16_000)),
-    "cpu": Workload(cpu, 2000, sum, 100, (8, 32)),
-    "uneven": Workload(uneven, 2000, sum, 100, (2, 16)),
+    "cpu": Workload(cpu, 4000, sum, 100, (8, 32)),
+    "uneven": Workload(uneven, 6000, sum, 100, (2, 16)),
     "stages": Workload(stage_batch, 160, _sum_arrays, BATCH * 602_112, (1,)),
 }

@@ -6,17 +6,17 @@ a prefix of them, so a second thread may call it meanwhile.
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..memory.arena import Block
 from ..memory.codec import Encoder, Holding
-from ..memory.keys import NO_GROUP, group_or_none, groups_of
 from ..memory.shapes import ATOM, EXHAUSTED, FIELD_BYTES, Rooms, Shape, compiled
 from ..messages import DEAD_LETTER
 from ..node import SKIP, Many, Reject, To
+from .grouping import ReaderKeys, groups_of_frame, groups_of_item
 
 _NO_ITEMS = frozenset({To, Many, Reject, object})
 """Signals, such as that of a pause, are plain objects."""
@@ -44,7 +44,7 @@ class Written(NamedTuple):
 
 
 class Draft:
-    def __init__(self, encoder: Encoder, reader_keys: Sequence[tuple[Callable[[Any], Any], int]]) -> None:
+    def __init__(self, encoder: Encoder, reader_keys: ReaderKeys) -> None:
         self._encoder = encoder
         self._reader_keys = reader_keys
         self.items: list[Any] = []
@@ -73,7 +73,7 @@ class Draft:
 
     def seal(self, item: Any, port: int) -> Sealed:
         """Encode an item as it is now. The result must be given to `add` or `discard`."""
-        groups = self._groups_of(item, port) if self._reader_keys else b""
+        groups = groups_of_item(self._reader_keys, item, port) if self._reader_keys else b""
         with self._encoder.lock:
             record, size, holdings = self._encoder.seal(item)
         return tuple.__new__(Sealed, (record, size, port, groups, holdings, None))
@@ -89,7 +89,7 @@ class Draft:
                 continue
             if type(item) in _NO_ITEMS:
                 return item
-            groups = self._groups_of(item, 0) if self._reader_keys else b""
+            groups = groups_of_item(self._reader_keys, item, 0) if self._reader_keys else b""
             with lock:
                 record, size, holdings = seal(item)
                 if holdings or size >= rooms.room:
@@ -134,16 +134,16 @@ class Draft:
         """Make a frame of the unsent ones among the first `count` of `items`."""
         items, sealed = self.items[self.sent : count], self._sealed
         rows = len(items) - len(sealed)
-        columns = [items, *[column[:rows] for column in self.columns[1:]]]
+        others = [column[:rows] for column in self.columns[1:]]
         ports = bytes(map(self._ports.get, range(len(items)), itertools.repeat(0))) if self._ports else None
         letters = self._letters or None
         groups: tuple[bytes, ...] = ()
         if self._reader_keys:
-            groups = self._groups(columns)
+            groups = self._groups(items, others)
             for start, stop, _ in self._bulks:
                 items[start:stop] = [None] * (stop - start)
         held = [(place - self.sent, holding) for place, holding in self._held if place < count]
-        contents = items, sealed, self.shape, columns[1:], self._bulks
+        contents = items, sealed, self.shape, others, self._bulks
         frame = *self._encoder.write(contents, held), len(items)
         for column in self.columns[1:]:  # only now, because a write that fails is tried again
             del column[:rows]
@@ -168,23 +168,12 @@ class Draft:
         self._letters: dict[int, dict[str, Any]] = {}
         self._bulks: list[tuple[int, int, bytes]] = []
 
-    def _groups_of(self, item: Any, port: int) -> bytes:
-        return bytes([group_or_none(key, item) if port == keyed else 0 for key, keyed in self._reader_keys])
-
-    def _groups(self, columns: list[list[Any]]) -> tuple[bytes, ...]:
-        (items, *others), sealed = columns, self._sealed
-        is_row = np.ones(len(items), bool)
-        is_row[sealed] = False
-        firsts = list(itertools.compress(items, is_row.tolist())) if sealed else items
-        build, peek = compiled(self.shape).build, self._encoder.peek
+    def _groups(self, items: list[Any], others: list[list[Any]]) -> tuple[bytes, ...]:
+        firsts, build, peek = items, compiled(self.shape).build, self._encoder.peek
+        if sealed := set(self._sealed):
+            firsts = [cell for place, cell in enumerate(items) if place not in sealed]
         views = functools.partial(build, peek, firsts, *others)
         copies = functools.partial(build, lambda *cell: peek(*cell).copy(), firsts, *others)
-        groups = np.zeros((len(self._reader_keys), len(items)), np.uint8)
-        groups[:, sealed] = np.array(self._sealed_groups, np.uint8).reshape(len(sealed), len(groups)).T
-        for slot, (key, port) in enumerate(self._reader_keys):
-            if port == 0:
-                found = groups_of(key, views, len(firsts))
-                if self._held and NO_GROUP in found:  # the key function may refuse read-only arrays
-                    found = groups_of(key, copies, len(firsts))
-                groups[slot, is_row] = np.frombuffer(found, np.uint8)
-        return tuple(row.tobytes() for row in groups)
+        return groups_of_frame(
+            self._reader_keys, len(items), self._sealed, self._sealed_groups, views, copies
+        )
