@@ -94,7 +94,7 @@ class _Frame:
         self._columns: Sequence[list[Any]] = columns
         self.size, self._sealed, self._build = len(self._entries), frozenset(sealed), compiled(shape).build
         self.one_by_one = bool(sealed) or has_blocks(data)
-        self._bulks = [_Bulk(*bulk, classes) for bulk in bulks]
+        self._bulks = [_Bulk(start, stop, pickled, classes) for start, stop, pickled in bulks]
         if sum([stop - start for start, stop, _ in bulks]) < self.size:
             self._spread_bulks()
         for place in sealed if len(sealed) < self.size else ():  # only the first column has cells for those
