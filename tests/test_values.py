@@ -392,6 +392,13 @@ def test_documents_without_one_shape_survive_crashes(schedule):
         assert len(carrier.dead_letters) == sum(n % 3 > 0 for n in range(0, 900, 83))
 
 
+def test_only_large_arrays_are_borrowed():
+    flow = Source(range(300)) | Map(lambda n: (np.full(2000, n), np.full(3000, n)))
+    with Carrier(flow, memory=1 << 20) as carrier:
+        kept = [(small, large.flags.writeable) for small, large in carrier.borrowed()]
+        assert [(set(small), writable) for small, writable in kept] == [({n}, False) for n in range(300)]
+
+
 def test_a_key_function_may_need_a_writable_array():
     def first_byte(sample):
         return int(np.ctypeslib.as_ctypes(sample[0])[0])

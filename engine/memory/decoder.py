@@ -12,7 +12,7 @@ from ..pickling import Classes
 from ..routing.runs import FrameRef, Selection
 from .arena import Arena, Block
 from .codec import ARRAY, BYTES, Record, has_blocks
-from .shapes import ATOM, compiled
+from .shapes import ATOM, LARGE_BYTES, compiled
 from .spares import LEAST_BYTES, Spares
 
 ITEMS_AT_ONCE = 256
@@ -53,7 +53,7 @@ class _Source:
         else:
             buffer = self.arena.view(self.region, *where).toreadonly()
         array: npt.NDArray[Any] = np.ndarray(shape, dtype, buffer, 0, None, order)
-        return array if self.borrow else array.copy(order)
+        return array if self.borrow and array.nbytes >= LARGE_BYTES else array.copy(order)
 
     def _buffer(self, block: Block) -> npt.NDArray[np.uint8]:
         view = np.frombuffer(self.arena.view(self.region, *block).toreadonly(), np.uint8)
