@@ -29,6 +29,9 @@ from headrace.nodes import Batch, Columns, FlatMap, Map, Source, Unbatch, Zip
 
 Point = collections.namedtuple("Point", "x y")
 Suit = enum.Enum("Suit", "HEARTS SPADES")
+Guard = enum.Enum("Guard", {"NONE": 0, "LOCK": threading.Lock()})
+Marker = enum.Enum("Marker", {"NONE": 0, "MISSING": object()})
+Score = enum.Enum("Score", {"NONE": 0, "UNKNOWN": float("nan")})
 
 atoms = st.one_of(
     st.none(),
@@ -361,6 +364,16 @@ def test_a_time_whose_zone_cannot_be_pickled_fails_in_its_place():
 
     flow = Source(range(200)) | Map(row, on_error="skip")
     assert collect(flow) == [row(n) for n in range(200) if n != 150]
+
+
+@pytest.mark.skipif(Suit.HEARTS.__reduce_ex__(5)[0] is getattr, reason="members are pickled by name")
+@pytest.mark.parametrize("odd", [Guard.LOCK, Marker.MISSING, Score.UNKNOWN])
+def test_a_member_that_cannot_travel_fails_in_its_place(odd):
+    flow = Source(range(200)) | Map(lambda n: {"kind": odd if n == 150 else type(odd).NONE})
+    rows = []
+    with pytest.raises((TypeError, ValueError)), Carrier(flow, inline=True) as carrier:
+        rows.extend(carrier)
+    assert len(rows) == 150
 
 
 @pytest.mark.parametrize("schedule", range(6))

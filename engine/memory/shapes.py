@@ -92,15 +92,28 @@ def _is_atom(value: Any) -> bool:
 
 def _is_value(value: Any) -> bool:
     """Whether it is an atom other than a number or text. It must be sure to pickle, because that comes late."""
-    kind = type(value)
+    kind: type = type(value)
     if kind is not datetime.datetime and kind is not datetime.time:
-        return kind in _VALUES or type(kind) is enum.EnumType
+        return kind in _VALUES or (type(kind) is enum.EnumType and _is_plain_enum(kind))
     zone = value.tzinfo
     return (
         zone is None
         or type(zone) is datetime.timezone
         or (type(zone).__module__ == "zoneinfo" and bool(zone.key))
     )
+
+
+@functools.lru_cache(maxsize=256)
+def _is_plain_enum(kind: type[enum.Enum]) -> bool:
+    """A member is pickled as its value, and found again by an equal one."""
+
+    def is_plain(value: Any) -> bool:
+        if type(value) is tuple:
+            return all(map(is_plain, value))
+        return type(value) in (int, float, bool, str, bytes, type(None)) and value == value
+
+    values = tuple(member._value_ for member in kind.__members__.values())
+    return kind.__reduce_ex__ is enum.Enum.__reduce_ex__ and is_plain(values)
 
 
 def _describe(value: Any, counter: Iterator[int], depth: int) -> Shape:
