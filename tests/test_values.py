@@ -7,6 +7,7 @@ import datetime
 import decimal
 import enum
 import fractions
+import io
 import itertools
 import random
 import threading
@@ -374,6 +375,17 @@ def test_a_member_that_cannot_travel_fails_in_its_place(odd):
     with pytest.raises((TypeError, ValueError)), Carrier(flow, inline=True) as carrier:
         rows.extend(carrier)
     assert len(rows) == 150
+
+
+def test_a_time_whose_zone_came_from_a_file_fails_in_its_place():
+    def row(n):
+        utc = b"TZif" + bytes(35) + b"\1\0\0\0\4" + bytes(6) + b"UTC\0"
+        zone = zoneinfo.ZoneInfo.from_file(io.BytesIO(utc), key="UTC") if n == 150 else None
+        return {"at": datetime.datetime(2020, 1, 1 + n % 28, tzinfo=zone)}
+
+    assert row(150)["at"].tzname() == "UTC"
+    flow = Source(range(200)) | Map(row, on_error="skip")
+    assert collect(flow, inline=True) == [row(n) for n in range(200) if n != 150]
 
 
 @pytest.mark.parametrize("schedule", range(6))

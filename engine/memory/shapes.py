@@ -18,6 +18,7 @@ import enum
 import functools
 import itertools
 import pathlib
+import pickle
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
@@ -96,11 +97,12 @@ def _is_value(value: Any) -> bool:
     if kind is not datetime.datetime and kind is not datetime.time:
         return kind in _VALUES or (type(kind) is enum.EnumType and _is_plain_enum(kind))
     zone = value.tzinfo
-    return (
-        zone is None
-        or type(zone) is datetime.timezone
-        or (type(zone).__module__ == "zoneinfo" and bool(zone.key))
-    )
+    if type(zone).__module__ == "zoneinfo":
+        try:
+            return bool(zone.__reduce__())
+        except pickle.PicklingError:  # it was read from a file, even if it has a key
+            return False
+    return zone is None or type(zone) is datetime.timezone
 
 
 @functools.lru_cache(maxsize=256)
