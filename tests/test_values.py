@@ -388,6 +388,19 @@ def test_a_time_whose_zone_came_from_a_file_fails_in_its_place():
     assert collect(flow, inline=True) == [row(n) for n in range(200) if n != 150]
 
 
+@pytest.mark.parametrize("kind", [Path, decimal.Decimal])
+def test_long_paths_and_decimals_count_against_memory_in_full(kind, monkeypatch):
+    def write(*arguments, original=Encoder.write):
+        frames.append(original(*arguments))
+        return frames[-1]
+
+    frames, memory = [], 400_000
+    monkeypatch.setattr(Encoder, "write", write)
+    flow = Source([0]) | FlatMap(lambda _: (kind(f"{n}{'1' * 2000}") for n in range(1000)))
+    assert len(collect(flow, inline=True, memory=memory)) == 1000
+    assert max(size for _, _, size in frames) <= memory
+
+
 @pytest.mark.parametrize("schedule", range(6))
 def test_documents_without_one_shape_survive_crashes(schedule):
     def documents(n):

@@ -105,6 +105,11 @@ def _is_value(value: Any) -> bool:
     return zone is None or type(zone) is datetime.timezone
 
 
+def _value_bytes(value: Any) -> int:
+    goes_as_text = type(value) is pathlib.PosixPath or type(value) is decimal.Decimal
+    return _VALUE_BYTES + len(str(value)) if goes_as_text else _VALUE_BYTES
+
+
 @functools.lru_cache(maxsize=256)
 def _is_plain_enum(kind: type[enum.Enum]) -> bool:
     """A member is pickled as its value, and found again by an equal one."""
@@ -229,7 +234,7 @@ class _Code:
 
     def __init__(self, shape: Shape) -> None:
         self.names: dict[str, Any] = {"SKIP": SKIP, "EXHAUSTED": EXHAUSTED}
-        self.names |= {"NUMBERS": _NUMBERS, "is_value": _is_value}
+        self.names |= {"NUMBERS": _NUMBERS, "is_value": _is_value, "value_bytes": _value_bytes}
         self.checks: list[str] = []
         self.leaves: list[str] = []
         self.cells: list[str] = []
@@ -300,7 +305,7 @@ class _Code:
             lines = f"if {is_number}: pass", f"elif {is_text}: left -= len({value})"
         else:
             lines = f"if {is_text}: left -= len({value})", f"elif {is_number}: pass"
-        is_value = f"elif is_value({value}): left -= {_VALUE_BYTES}"
+        is_value = f"elif is_value({value}): left -= value_bytes({value})"
         self.checks += [indent + line for line in (*lines, is_value, f"else: {_MISFIT}")]
 
     def _require(self, condition: str) -> None:
