@@ -377,6 +377,18 @@ def test_a_member_that_cannot_travel_fails_in_its_place(odd):
     assert len(rows) == 150
 
 
+def test_a_member_whose_class_cannot_be_pickled_fails_in_its_place():
+    def row(n):
+        if n != 150:
+            return {"kind": n}
+        Local = enum.Enum("Local", "ONLY")
+        Local.lock = threading.Lock()
+        return {"kind": Local.ONLY}
+
+    flow = Source(range(200)) | Map(row, on_error="skip")
+    assert collect(flow, inline=True) == [row(n) for n in range(200) if n != 150]
+
+
 def test_a_time_whose_zone_came_from_a_file_fails_in_its_place():
     def row(n):
         utc = b"TZif" + bytes(35) + b"\1\0\0\0\4" + bytes(6) + b"UTC\0"

@@ -23,6 +23,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
+import cloudpickle
 import numpy as np
 
 from ..node import SKIP
@@ -120,6 +121,10 @@ def _is_plain_enum(kind: type[enum.Enum]) -> bool:
         return type(value) in (int, float, bool, str, bytes, type(None)) and value == value
 
     values = tuple(member._value_ for member in kind.__members__.values())
+    try:
+        cloudpickle.dumps(kind)  # a class that a step made travels with its members
+    except Exception:
+        return False
     return kind.__reduce_ex__ is enum.Enum.__reduce_ex__ and is_plain(values)
 
 
