@@ -25,8 +25,9 @@ import numpy.typing as npt
 from ..pickling import Classes, Pickler, describe_array, is_plain_array
 from ..routing.runs import Indices
 from .arena import Block, Heap
+from .atoms import LARGE_BYTES
 from .lending import Lender
-from .shapes import ATOM, LARGE_BYTES, Shape
+from .shapes import ATOM, Shape
 from .sharing import new_segment
 
 T = TypeVar("T")

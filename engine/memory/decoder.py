@@ -11,8 +11,9 @@ import numpy.typing as npt
 from ..pickling import Classes
 from ..routing.runs import FrameRef, Selection
 from .arena import Arena, Block
+from .atoms import LARGE_BYTES
 from .codec import ARRAY, BYTES, Record, has_blocks
-from .shapes import ATOM, LARGE_BYTES, compiled
+from .shapes import ATOM, compiled
 from .spares import LEAST_BYTES, Spares
 
 ITEMS_AT_ONCE = 256

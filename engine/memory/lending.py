@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from .arena import Block, Heap
-from .shapes import LARGE_BYTES
+from .atoms import LARGE_BYTES
 
 _running = threading.local()
 

@@ -12,27 +12,21 @@ Only names that we make up go into the code. Keys and classes reach it as values
 import collections
 import copyreg
 import dataclasses
-import datetime
-import decimal
-import enum
 import functools
 import itertools
-import pathlib
-import pickle
-import uuid
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
-import cloudpickle
 import numpy as np
 
 from ..node import SKIP
 from .arena import Block
+from .atoms import LARGE_BYTES, NUMBERS, is_atom, object_bytes
 
 Shape = tuple[str, Any, tuple[Any, ...]]
 """A form, its detail, and the shapes of its parts:
 
-    atom     likely type       what cannot change: None, a number, string, date, path, short bytes...
+    atom     likely type       a number, string, date or the like; see `atoms`
     flat     list or dict      any number of atoms, with atoms for keys
     array    dtype             an array of numbers, of any dimensions
     dict     keys              a part for each key
@@ -42,19 +36,12 @@ Shape = tuple[str, Any, tuple[Any, ...]]
 ATOM: Shape = ("atom", int, ())
 FLAT_DICT: Shape = ("flat", dict, ())
 
-LARGE_BYTES = 16 << 10
-"""A buffer of this size belongs in a block of its own, and not in a pickle."""
 _LARGE_CELL_BYTES = 4 << 10
-"""The same for an array in a row, whose block costs less to make."""
+"""An array in a row gets a block from this size, less than `LARGE_BYTES`, because such a block costs less to make."""
 FIELD_BYTES = 12
 """An estimate of what a number or a reference takes in a pickle."""
 EXHAUSTED: Any = object()
 
-_NUMBERS = frozenset(
-    {int, float, bool, type(None), complex, *(np.dtype(code).type for code in "?bBhHiIlLqQefdFDmM")}
-)
-_VALUES = frozenset({datetime.date, datetime.timedelta, decimal.Decimal, uuid.UUID, pathlib.PosixPath})
-_VALUE_BYTES = 40
 _MOST_PARTS = 256
 _MOST_DEPTH = 6
 _MOST_ATOMS = 64
@@ -87,47 +74,6 @@ def _is_flat_dict(shape: Shape) -> bool:
     return shape == FLAT_DICT or (shape[0] == "dict" and all(part[0] == "atom" for part in shape[2]))
 
 
-def _is_atom(value: Any) -> bool:
-    is_text = type(value) is str or (type(value) is bytes and len(value) < LARGE_BYTES)
-    return type(value) in _NUMBERS or is_text or _is_value(value)
-
-
-def _is_value(value: Any) -> bool:
-    """Whether it is an atom other than a number or text. It must be sure to pickle, because that comes late."""
-    kind: type = type(value)
-    if kind is not datetime.datetime and kind is not datetime.time:
-        return kind in _VALUES or (type(kind) is enum.EnumType and _is_plain_enum(kind))
-    zone = value.tzinfo
-    if type(zone).__module__ == "zoneinfo":
-        try:
-            return bool(zone.__reduce__())
-        except pickle.PicklingError:  # it was read from a file, even if it has a key
-            return False
-    return zone is None or type(zone) is datetime.timezone
-
-
-def _value_bytes(value: Any) -> int:
-    goes_as_text = type(value) is pathlib.PosixPath or type(value) is decimal.Decimal
-    return _VALUE_BYTES + len(str(value)) if goes_as_text else _VALUE_BYTES
-
-
-@functools.lru_cache(maxsize=256)
-def _is_plain_enum(kind: type[enum.Enum]) -> bool:
-    """A member is pickled as its value, and found again by an equal one."""
-
-    def is_plain(value: Any) -> bool:
-        if type(value) is tuple:
-            return all(map(is_plain, value))
-        return type(value) in (int, float, bool, str, bytes, type(None)) and value == value
-
-    values = tuple(member._value_ for member in kind.__members__.values())
-    try:
-        cloudpickle.dumps(kind)  # a class that a step made travels with its members
-    except Exception:
-        return False
-    return kind.__reduce_ex__ is enum.Enum.__reduce_ex__ and is_plain(values)
-
-
 def _describe(value: Any, counter: Iterator[int], depth: int) -> Shape:
     def parts(values: Iterable[Any]) -> tuple[Shape, ...]:
         return tuple([_describe(part, counter, depth + 1) for part in values])
@@ -135,14 +81,14 @@ def _describe(value: Any, counter: Iterator[int], depth: int) -> Shape:
     kind = type(value)
     if next(counter) > _MOST_PARTS or depth > _MOST_DEPTH:
         raise _Shapeless
-    if _is_atom(value):
+    if is_atom(value):
         return "atom", kind, ()
     if kind is np.ndarray and value.dtype.kind in "biufc":
         return "array", value.dtype.str, ()
     if kind is dict and value and all(type(key) is str for key in value):
         return "dict", tuple(value), parts(value.values())
     if kind in (list, dict) and len(value) <= _MOST_ATOMS:
-        if all(map(_is_atom, value if kind is list else [*value, *value.values()])):
+        if all(map(is_atom, value if kind is list else [*value, *value.values()])):
             return "flat", kind, ()
     elif kind is tuple or _is_plain_namedtuple(kind):
         return "tuple", kind, parts(value)
@@ -239,7 +185,7 @@ class _Code:
 
     def __init__(self, shape: Shape) -> None:
         self.names: dict[str, Any] = {"SKIP": SKIP, "EXHAUSTED": EXHAUSTED}
-        self.names |= {"NUMBERS": _NUMBERS, "is_value": _is_value, "value_bytes": _value_bytes}
+        self.names |= {"NUMBERS": NUMBERS, "object_bytes": object_bytes}
         self.checks: list[str] = []
         self.leaves: list[str] = []
         self.cells: list[str] = []
@@ -305,13 +251,13 @@ class _Code:
     def _check_atom(self, value: str, likely: type, indent: str = "") -> None:
         is_text = f"type({value}) is str or (type({value}) is bytes and len({value}) < {LARGE_BYTES})"
         is_number = f"type({value}) in NUMBERS"
-        if likely in _NUMBERS:
+        if likely in NUMBERS:
             is_number = f"type({value}) is {self._name(likely)} or {is_number}"
             lines = f"if {is_number}: pass", f"elif {is_text}: left -= len({value})"
         else:
             lines = f"if {is_text}: left -= len({value})", f"elif {is_number}: pass"
-        is_value = f"elif is_value({value}): left -= value_bytes({value})"
-        self.checks += [indent + line for line in (*lines, is_value, f"else: {_MISFIT}")]
+        is_object = f"elif size := object_bytes({value}): left -= size"
+        self.checks += [indent + line for line in (*lines, is_object, f"else: {_MISFIT}")]
 
     def _require(self, condition: str) -> None:
         self.checks.append(f"if not ({condition}): {_MISFIT}")

@@ -16,8 +16,9 @@ import numpy as np
 from .. import system
 from ..failure import Failure
 from ..memory.arena import BEATS, IDLE, POSITION, Gauge
+from ..memory.atoms import LARGE_BYTES
 from ..memory.codec import Encoder
-from ..memory.shapes import ATOM, EXHAUSTED, FIELD_BYTES, LARGE_BYTES, Shape, shape_for
+from ..memory.shapes import ATOM, EXHAUSTED, FIELD_BYTES, Shape, shape_for
 from ..messages import RUNNING, Blocked, Credit, Mark, Message, Published
 from ..node import Many, To
 from ..plan import Spec, Step
