@@ -71,13 +71,14 @@ chaos: .venv/dev
 	$(call compile,.venv)
 	$(BIN)/python tests/chaos.py
 
-# mypy finds the namespace package through a link named after it.
+# mypy and import-linter find the namespace package through a link named after it.
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	root=$$(mktemp -d) && trap 'rm -r "$$root"' EXIT && ln -s "$(CURDIR)" "$$root/headrace" && cd "$$root" && \
 	"$(CURDIR)/$(BIN)/mypy" --config-file headrace/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" \
-		$(addprefix headrace/,$(SOURCE))
+		$(addprefix headrace/,$(SOURCE)) && \
+	"$(CURDIR)/$(BIN)/lint-imports" --config headrace/pyproject.toml --no-cache
 
 bench: .venv-bench/ready
 	$(call compile,.venv-bench)

@@ -1,13 +1,13 @@
 """The engine: flows, the node contract, and the carrier that runs them."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
 from headrace.storage import Code, HeadraceError, StatusError
 
 from .carrier import Carrier
-from .checks import check_contract, refuse_state
-from .content import checksum
+from .checkpoints.letters import DeadLetter, letter_files, read_letter
 from .errors import (
     GraphError,
     HostLost,
@@ -18,12 +18,10 @@ from .errors import (
     TooManyErrors,
     WorkerDied,
 )
-from .flow import Flow, SourceNode
-from .graph import Graph
-from .letters import DeadLetter, letter_files, read_letter
-from .memory.codec import share
-from .memory.lending import empty
-from .node import (
+from .graph.checks import check_contract, refuse_state
+from .graph.flow import Flow, SourceNode
+from .graph.given import state_holders, values_read
+from .graph.node import (
     SKIP,
     Chain,
     Context,
@@ -42,11 +40,14 @@ from .node import (
     item_id,
     outputs_of,
 )
-from .options import NodeOptions, Options, check_count
+from .graph.options import NodeOptions, Options, check_count
+from .graph.resources import resource
+from .graph.wiring import Graph
+from .observing.stats import NodeStats, Report
+from .pickling.content import checksum
 from .request_ids import RecentRequestIds, unique_request_id
-from .resources import resource
-from .stats import NodeStats, Report
-from .world.given import state_holders, values_read
+from .transport.codec import share
+from .transport.lending import empty
 from .world.sentinels import duplicate
 
 __all__ = [
@@ -106,14 +107,24 @@ __all__ = [
     "values_read",
 ]
 
+# Saved state may hold pickles, say of a node's own attributes, that name classes by their former modules.
+for _former, _class in {
+    "flow": Flow,
+    "letters": DeadLetter,
+    "node": Node,
+    "options": Options,
+    "stats": Report,
+}.items():
+    sys.modules[f"{__name__}.{_former}"] = sys.modules[_class.__module__]
+
 if TYPE_CHECKING:
-    from .watching.drawing import draw
-    from .watching.inspection import SavedJob, read_checkpoint
+    from .checkpoints.inspection import SavedJob, read_checkpoint
+    from .observing.drawing import draw
 else:
 
     def __getattr__(name):
         """Every carrier's process imports this package, and needs none of these."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = ".watching.drawing" if name == "draw" else ".watching.inspection"
+        module = ".observing.drawing" if name == "draw" else ".checkpoints.inspection"
         return getattr(importlib.import_module(module, __name__), name)

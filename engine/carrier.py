@@ -16,24 +16,24 @@ from typing import Any, Literal, Self
 from headrace.storage import HeadraceError
 from headrace.storage.disk import explained
 
-from .caller.checkpoint import Checkpoint
 from .caller.epoch import Epoch, exception_of
-from .caller.executors import Executor
-from .caller.identity import Changes, Identity
-from .caller.ledger import Ledger
 from .caller.live import Live
 from .caller.saved import excusing
-from .caller.session import Session
+from .checkpoints.checkpoint import Checkpoint
+from .checkpoints.identity import Changes, Identity
+from .checkpoints.letter_log import DeadLetterLog
+from .checkpoints.letters import DeadLetter
 from .errors import GraphError, HostLost, WorkerDied
-from .flow import Flow
-from .graph import Graph
-from .letters import DeadLetter
-from .messages import Begin, Closed
-from .node import Job
-from .options import check_count
+from .graph.flow import Flow
+from .graph.node import Job
+from .graph.options import check_count
+from .graph.wiring import Graph
+from .observing.stats import NodeStats, Report, Sample
 from .pickling import Classes
-from .planning import make_plan
-from .stats import NodeStats, Report, Sample
+from .planning.planner import make_plan
+from .protocol.messages import Begin, Closed
+from .runtimes.executors import Executor
+from .runtimes.session import Session
 from .system import reserve_standard_descriptors
 
 log = logging.getLogger("headrace")
@@ -110,7 +110,9 @@ class Carrier[Out]:
         self._checkpoint_folder, self._checkpoint_every = checkpoint, checkpoint_every
         if dead_letters is None and checkpoint is not None:
             dead_letters = Path(checkpoint, "dead_letters")
-        self._ledger = Ledger(None if dead_letters is None else Path(dead_letters), self._job, self._classes)
+        self._letter_log = DeadLetterLog(
+            None if dead_letters is None else Path(dead_letters), self._job, self._classes
+        )
 
         self._lock = threading.RLock()
         self._live: Live | None = None
@@ -186,7 +188,7 @@ class Carrier[Out]:
 
     @property
     def dead_letters(self) -> tuple[DeadLetter, ...]:
-        return tuple(self._ledger.letters)
+        return tuple(self._letter_log.letters)
 
     def stats(self) -> dict[str, NodeStats]:
         """By node name. Any thread may ask, also after the carrier has closed."""
@@ -194,7 +196,7 @@ class Carrier[Out]:
 
     def bottleneck(self) -> str:
         """What has limited the speed since the processes started, in words. Any thread may ask, at any time."""
-        from .watching.bottleneck import explain
+        from .observing.bottleneck import explain
 
         return explain(self._plan, self._sample()).words
 
@@ -321,7 +323,7 @@ class Carrier[Out]:
             next(self._serials), self._job.id, self._next_epoch, self._seed, iterated, self._next_cut
         )
         try:
-            self._epoch = Epoch(session, self._classes, begin, self._ledger.notice, self._executor.fed)
+            self._epoch = Epoch(session, self._classes, begin, self._letter_log.notice, self._executor.fed)
         except BaseException:  # an interrupt may have cut a message in two
             self._stop(report=False)
             raise
@@ -335,7 +337,7 @@ class Carrier[Out]:
             if self._live is None:
                 reserve_standard_descriptors()
                 inline = self._executor.inline
-                live = Live(stack, self._job, self._identity, self._ledger, self._lock, inline)
+                live = Live(stack, self._job, self._identity, self._letter_log, self._lock, inline)
                 if self._checkpoint_folder is not None:
                     live.checkpoint = self._resume(self._checkpoint_folder, stack)
                 if self._job.finished:
@@ -348,7 +350,7 @@ class Carrier[Out]:
                     live.session = session = self._open_session(live.checkpoint)
                     stack.callback(lambda: live.last_messages.extend(session.close()))
                     if self._progress or self._report:
-                        from .watching.watcher import Watcher
+                        from .observing.watcher import Watcher
 
                         stack.enter_context(Watcher(self._plan, session.sample, self._progress, self._report))
                 live.resources = stack.pop_all()
@@ -366,7 +368,9 @@ class Carrier[Out]:
             changes = self._identity.check(state, self._given_seed, what, self._allow_changes)
             checkpoint.resume(state)
             self._go_to(state, changes)
-            self._ledger.recall(state["cut"]["letters"] if state["cut"] else [], write=not self._job.finished)
+            self._letter_log.recall(
+                state["cut"]["letters"] if state["cut"] else [], write=not self._job.finished
+            )
         return checkpoint
 
     def _go_to(self, state: dict[str, Any], changes: Changes) -> None:
@@ -390,7 +394,7 @@ class Carrier[Out]:
                 live.release()
         error = None
         for message in live.last_messages:
-            self._ledger.notice(message)
+            self._letter_log.notice(message)
             error = message.error if type(message) is Closed else error
         reported = self._epoch is not None and self._epoch.ended and not self._epoch.succeeded
         if error is not None and report and not reported:

@@ -8,7 +8,7 @@ from typing import Any
 
 from headrace.storage import Code, StatusError
 
-from .options import check_count
+from .graph.options import check_count
 
 
 def unique_request_id() -> int:

@@ -9,9 +9,40 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from .caller.simulation import SimulatedCarrier
-from .flow import Flow
-from .graph import Graph
+from .carrier import Carrier
+from .checkpoints.checkpoint import Checkpoint
+from .graph.flow import Flow
+from .graph.wiring import Graph
+from .runtimes.session import Session
+from .runtimes.simulation import Simulation
+
+
+class SimulatedCarrier[Out](Carrier[Out]):
+    """A carrier whose router and interceptors run in the calling thread, under a `Simulation`."""
+
+    def __init__(
+        self,
+        *flows: Flow[Out] | Graph,
+        draw: random.Random,
+        crashes: int = 0,
+        crash_at: int | None = None,
+        kill_after: int | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(*flows, inline=True, **options)
+        self._schedule: dict[str, Any] = {
+            "draw": draw,
+            "crashes": crashes,
+            "crash_at": crash_at,
+            "kill_after": kill_after,
+        }
+        self.takes_messages = any(spec.takes_messages for spec in self._plan.specs)
+        self.simulation: Simulation | None = None
+
+    def _open_session(self, checkpoint: Checkpoint | None) -> Session:
+        arguments = self._plan, self._steps, self._classes, self._next_epoch, self._seed
+        self.simulation = Simulation(*arguments, checkpoint=checkpoint, **self._schedule)
+        return self.simulation
 
 
 def check_kind(

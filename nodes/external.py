@@ -14,16 +14,7 @@ from typing import Any, NamedTuple, Self, Unpack
 
 import orjson
 
-from headrace.engine import (
-    Code,
-    Context,
-    EndOfStream,
-    GraphError,
-    Job,
-    NodeOptions,
-    SourceNode,
-    StatusError,
-)
+from headrace.engine import Code, Context, EndOfStream, GraphError, Job, NodeOptions, SourceNode, StatusError
 
 from .functions import build
 

@@ -20,7 +20,7 @@ _LISTED = 20
 def checkpoint(folder: Path, letters: bool, items: bool) -> None:
     """Show how far the job in DIR got, and its dead letters. The job may be running."""
     from headrace.engine import letter_files, read_checkpoint, read_letter
-    from headrace.engine.watching.view import printable
+    from headrace.engine.observing.view import printable
 
     job = read_checkpoint(folder)
     state = (
@@ -51,7 +51,7 @@ def checkpoint(folder: Path, letters: bool, items: bool) -> None:
 
 
 def _item(letter: DeadLetter) -> str:
-    from headrace.engine.failure import brief
+    from headrace.engine.protocol.failure import brief
 
     try:
         return brief(letter.item)

@@ -96,7 +96,7 @@ def fussy(x: int) -> int:
 
 def deadly(x: int) -> int:
     if x % 31 == 5:
-        from headrace.engine.caller.simulation import Fault
+        from headrace.engine.runtimes.simulation import Fault
 
         raise Fault
     return x

@@ -11,18 +11,10 @@ import time
 import pytest
 from support import collect, first_time, forever, under_kills, wait_until
 
-from headrace.engine import (
-    Carrier,
-    GraphError,
-    HeadraceError,
-    ItemTimeout,
-    NodeError,
-    Options,
-    item_id,
-    options,
-)
-from headrace.engine.routing.pace import Pace
-from headrace.engine.running.concurrency import Pacer
+from headrace.engine import Carrier, GraphError, HeadraceError, ItemTimeout, NodeError, Options, item_id
+from headrace.engine.graph import options
+from headrace.engine.scheduler.sizing import TaskSizer
+from headrace.engine.worker.concurrency import Pacer
 from headrace.nodes import Batch, Filter, FlatMap, Fuse, Map, Merge, Scan, Setup, Source
 
 both_ways = pytest.mark.parametrize("inline", [False, True])
@@ -323,7 +315,7 @@ def test_calls_stay_busy_when_tasks_are_smaller_than_the_pace_asks_for(monkeypat
     def worked(pace, part, busy_s):
         pace.size = 1000
 
-    monkeypatch.setattr(Pace, "worked", worked)
-    monkeypatch.setattr(Pace, "limit", lambda *_: 3)
+    monkeypatch.setattr(TaskSizer, "worked", worked)
+    monkeypatch.setattr(TaskSizer, "limit", lambda *_: 3)
     got = collect(Source(range(80)) | Map(Setup(AsyncMeeting), concurrency=8), inline=True)
     assert got == [(n, 8) for n in range(80)]

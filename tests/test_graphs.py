@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from support import ROOT, collect, edge_memory_bytes, first_time, under_kills
 
 from headrace.engine import Carrier, Graph, GraphError, MessageType, StuckError
-from headrace.engine.caller.simulation import SimulatedCarrier
+from headrace.engine.testing import SimulatedCarrier
 from headrace.nodes import (
     Amplifier,
     Batch,

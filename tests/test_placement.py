@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from support import collect
 
 from headrace.engine import Carrier, GraphError, Job, StatusError
-from headrace.engine.placement import Host, place
-from headrace.engine.planning import make_plan
+from headrace.engine.planning.placement import Host, place
+from headrace.engine.planning.planner import make_plan
 from headrace.nodes import Batch, Map, Source
 from headrace.storage import AttributeStore
 

@@ -13,7 +13,7 @@ import pytest
 from support import collect, first_time, forever, kill_and_await_restarts, under_kills, wait_until
 
 from headrace.engine import Carrier, ItemTimeout, Node, Reject, ReplayError, TooManyErrors, WorkerDied
-from headrace.engine.routing.restarts import Death, Record
+from headrace.engine.scheduler.restarts import CrashHistory, Death
 from headrace.nodes import Batch, Dedup, Filter, FlatMap, Map, ReadDeadLetters, Scan, Shuffle, Source
 
 
@@ -173,7 +173,7 @@ def test_a_crash_loop_ends():
 
 
 def test_kills_with_progress_between_never_use_up_the_budget():
-    record = Record(retries=0)
+    record = CrashHistory(retries=0)
     verdicts = [record.judge(Death(-9, 4, False, False, progress, 0.1)) for progress in range(1000)]
     assert {(verdict.delay_s, verdict.condemn) for verdict in verdicts} == {(0, False)}
     delays = [record.judge(Death(-9, None, False, False, 0, 0.1)) for _ in range(25)]

@@ -21,10 +21,10 @@ import pytest
 from support import collect, finished, first_time, forever, python, script, wait_until
 
 from headrace.engine import Carrier, Job, NodeStats, StatusError, draw, read_checkpoint
-from headrace.engine.planning import make_plan
-from headrace.engine.stats import Sample
-from headrace.engine.watching.bottleneck import explain
-from headrace.engine.watching.view import make_view
+from headrace.engine.observing.bottleneck import explain
+from headrace.engine.observing.stats import Sample
+from headrace.engine.observing.view import make_view
+from headrace.engine.planning.planner import make_plan
 from headrace.nodes import Map, Merge, Scan, Source, WriteJsonl, Zip
 from headrace.storage import CheckpointStore
 

@@ -16,10 +16,11 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from recipes import FAILING, FAULTY, SOUND, Recipe, Step, Tuning, recipes, tunings
 
 from headrace.engine import HeadraceError
-from headrace.engine.caller.simulation import JobKilled, SimulatedCarrier
-from headrace.engine.messages import Mark
-from headrace.engine.routing import cuts, stage, tasks
-from headrace.engine.running import replay
+from headrace.engine.protocol.messages import Progress
+from headrace.engine.runtimes.simulation import JobKilled
+from headrace.engine.scheduler import cuts, stage, tasks
+from headrace.engine.testing import SimulatedCarrier
+from headrace.engine.worker import replay
 from headrace.nodes import WriteJsonl
 from headrace.nodes.sinks import publisher
 
@@ -190,7 +191,7 @@ def input_is_let_go_before_the_snapshot(patch):
 
 
 def a_cut_forgets_the_marks(patch):
-    patch.setattr(cuts, "Mark", lambda *_: Mark())
+    patch.setattr(cuts, "Progress", lambda *_: Progress())
 
 
 def keyed_outputs_pass_the_slowest_worker(patch):

@@ -23,9 +23,9 @@ from hypothesis.extra import numpy as arrays
 from support import collect, edge_memory_bytes, wait_until
 
 from headrace.engine import Carrier, Many, empty, share
-from headrace.engine.caller.simulation import SimulatedCarrier
-from headrace.engine.memory.codec import Encoder
-from headrace.engine.memory.keys import group_of
+from headrace.engine.testing import SimulatedCarrier
+from headrace.engine.transport.codec import Encoder
+from headrace.engine.transport.keys import group_of
 from headrace.nodes import Batch, Columns, FlatMap, Map, Source, Unbatch, Zip
 
 Point = collections.namedtuple("Point", "x y")

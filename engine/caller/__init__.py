@@ -1,1 +1,1 @@
-"""The caller's side of a carrier: its epochs, its saved state, and its handle on the running graph."""
+"""An epoch as the caller's process sees it. Start at `epoch`."""

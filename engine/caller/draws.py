@@ -9,8 +9,8 @@ import pickle
 import secrets
 from collections.abc import Iterator
 
-from ..content import checksum
-from ..running.generators import Generators, load_generators, save_generators
+from ..pickling.content import checksum
+from ..worker.generators import Generators, load_generators, save_generators
 
 
 class CallerDraws:

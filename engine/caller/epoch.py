@@ -9,15 +9,15 @@ from typing import Any
 from headrace.storage import HeadraceError
 
 from ..errors import WorkerDied
-from ..failure import Failure
-from ..memory.decoder import ITEMS_AT_ONCE, Decoder
-from ..memory.spares import Spares
-from ..messages import DONE, WORK, Began, Begin, CaughtUp, Ended, Message, Order, Pause, Published
 from ..pickling import Classes
-from ..routing.edge import Error
+from ..protocol.failure import Failure
+from ..protocol.messages import DONE, WORK, Began, Begin, CaughtUp, Command, Ended, Message, Pause, Published
+from ..runtimes.session import Session
+from ..scheduler.edge import Error
+from ..transport.decoder import ITEMS_AT_ONCE, Decoder
+from ..transport.spares import Spares
 from .draws import CallerDraws
 from .saved import take_cut
-from .session import Session
 
 
 def exception_of(error: Error, classes: Classes) -> BaseException:
@@ -100,7 +100,7 @@ class Epoch:
                 for message in self.poll(None):
                     if type(message) is Ended:
                         self.end(message)
-                    elif type(message) is Order:
+                    elif type(message) is Command:
                         start, end = message.positions
                         if message.kind == WORK:
                             items, one_by_one = decoder.open(message.columns, borrow)

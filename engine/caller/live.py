@@ -6,15 +6,15 @@ import logging
 import time
 from typing import Any
 
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.identity import Identity
+from ..checkpoints.letter_log import DeadLetterLog
 from ..errors import TooManyErrors
-from ..messages import Commit, Drained, Ended, Message
-from ..node import Job, defines
-from ..plan import Step
-from .checkpoint import Checkpoint
+from ..graph.node import Job, defines
+from ..planning.plan import Step
+from ..protocol.messages import Commit, Drained, Ended, Message
+from ..runtimes.session import Session
 from .epoch import Epoch
-from .identity import Identity
-from .ledger import Ledger
-from .session import Session
 
 log = logging.getLogger("headrace")
 
@@ -24,7 +24,7 @@ class Live:
     resources: contextlib.ExitStack
     job: Job
     identity: Identity
-    ledger: Ledger
+    letter_log: DeadLetterLog
     lock: contextlib.AbstractContextManager[object]
     inline: bool
     checkpoint: Checkpoint | None = None
@@ -39,7 +39,7 @@ class Live:
             self.resources.enter_context(step.node.claim(self.job))
         if self.checkpoint is not None:
             if self.job.replaces is not None:
-                self.ledger.discard(self.job.replaces)
+                self.letter_log.discard(self.job.replaces)
             self.checkpoint.save(self.identity.state(seed, epoch, cut), time.monotonic())
             self.job.replaces = None
 
@@ -91,6 +91,6 @@ class Live:
                     raise self.checkpoint.files.loss_of(gone)
             self.checkpoint.save(self.identity.state(epoch.begin.seed, epoch.begin.epoch, cut), began)
             self.has_saved = True
-            self.ledger.write(cut["letters"])
+            self.letter_log.write(cut["letters"])
             if commit:
                 self.session.send(Commit())

@@ -3,15 +3,15 @@
 import pickle
 from typing import Any
 
-from ..memory.codec import plain_frame
-from ..memory.decoder import Decoder
-from ..messages import Mark
+from ..checkpoints.identity import Changes
 from ..pickling import Classes
-from ..routing.cuts import map_runs
-from ..routing.runs import Selection
-from ..running.snapshots import files_named
-from .identity import Changes
-from .session import Session
+from ..protocol.messages import Progress
+from ..protocol.selections import Selection
+from ..runtimes.session import Session
+from ..scheduler.cuts import map_ranges
+from ..transport.codec import plain_frame
+from ..transport.decoder import Decoder
+from ..worker.snapshots import files_named
 
 
 def take_cut(session: Session, classes: Classes, consumed: int | None) -> dict[str, Any]:
@@ -23,10 +23,12 @@ def take_cut(session: Session, classes: Classes, consumed: int | None) -> dict[s
         return len(items), plain_frame(classes, items)
 
     with session.cut(consumed) as cut:
-        bases = [run for node in cut["nodes"].values() for run in node["base"] if consumed is None]
-        snapshots = (pickle.loads(blob) for run in bases for blob in decoder.read([run]))
+        bases = [
+            item_range for node in cut["nodes"].values() for item_range in node["base"] if consumed is None
+        ]
+        snapshots = (pickle.loads(blob) for item_range in bases for blob in decoder.read([item_range]))
         cut["files"] = sorted({name for _, _, states in snapshots for name in files_named(states)})
-        map_runs(cut, copy_out)
+        map_ranges(cut, copy_out)
     return cut
 
 
@@ -44,5 +46,5 @@ def excusing(changes: Changes, cut: dict[str, Any] | None) -> dict[str, Any] | N
 
 def _unchecked(task: dict[str, Any]) -> tuple[Any, ...]:
     """The task's mark. Changed code may give more outputs for an input, or fewer; a source's are counted anyway."""
-    mark = Mark(*task["mark"])
+    mark = Progress(*task["mark"])
     return tuple(mark._replace(total=None if task["columns"] else mark.total, digest=None))

@@ -1,1 +1,1 @@
-"""Running a job's interceptors on the hosts of a Ray cluster. Start at `site`."""
+"""Running a job's interceptors on the hosts of a Ray cluster. Start at `backend`."""

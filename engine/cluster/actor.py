@@ -15,10 +15,10 @@ import numpy.typing as npt
 import ray
 
 from .. import system
-from ..caller.launch import Launch
-from ..memory import sharing
-from ..memory.arena import Arena
+from ..pickling import sharing
+from ..processes.launch import Launch
 from ..request_ids import RecentRequestIds
+from ..transport.arena import Arena
 from .calls import Pickup, collect
 from .host import HostProcess, Surroundings
 from .parcels import Copies, Parcel, Unused, Want, gather

@@ -16,11 +16,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from headrace.storage import Code, StatusError
 
-from ..caller.launch import Brief, ClusterOptions, environment
 from ..errors import GraphError
-from ..memory import sharing
-from ..memory.arena import Arena
-from ..placement import Host, devices_of, place
+from ..pickling import sharing
+from ..planning.placement import Host, devices_of, place
+from ..processes.launch import ClusterOptions, SupervisorConfig, environment
+from ..transport.arena import Arena
 from . import joining
 from .actor import Findings, HostCarrier
 from .calls import DIRECT_CALLS, insist, insist_on_all
@@ -33,33 +33,35 @@ _CLOSE_S = 15.0
 
 
 class Deployment:
-    def __init__(self, brief: Brief, options: ClusterOptions, arena: Arena) -> None:
+    def __init__(self, config: SupervisorConfig, options: ClusterOptions, arena: Arena) -> None:
         """Returns when every host is ready to start interceptors. The caller's host shares `arena`."""
-        self._brief, self._options = brief, options
+        self._config, self._options = config, options
         streams = joining.silence_ray()
         joining.connect(options)
-        hosts = joining.find_hosts(brief.launch.plan)
+        hosts = joining.find_hosts(config.launch.plan)
         self.home = hosts[0]
-        self.places = place(brief.launch.plan, hosts, options.attributes, brief.feeds)
+        self.places = place(config.launch.plan, hosts, options.attributes, config.feeds)
         self._seats: dict[Host, list[tuple[int, int]]] = {}
         for (stage, replica), (host, _) in self.places.items():
-            if stage not in brief.feeds:
+            if stage not in config.feeds:
                 self._seats.setdefault(host, []).append((stage, replica))
         self.home_process: HostProcess | None = None
         with contextlib.ExitStack() as undo:
             self.actors = {host: self._start_carrier(host, undo) for host in self._seats}
             undo.callback(self._end_interceptors)
             found = self._inspect(options.folders)
-            placed = {seat: self.places[seat] for seats in self._seats.values() for seat in seats}
+            placed = {
+                assignment: self.places[assignment] for seats in self._seats.values() for assignment in seats
+            }
             devices = devices_of(placed, {host: findings.gpus for host, findings in found.items()})
-            launch = dataclasses.replace(brief.launch, devices=devices)
+            launch = dataclasses.replace(config.launch, devices=devices)
             around = {host: self._surroundings(host, findings) for host, findings in found.items()}
             if self.home in around:
-                segments = {fd: fd for fd in brief.segments}
+                segments = {fd: fd for fd in config.segments}
                 self.home_process = HostProcess(launch, arena, segments, around.pop(self.home), streams)
                 undo.callback(self.home_process.close)
             if around:
-                contents = {fd: np.frombuffer(sharing.inherited(fd), np.uint8) for fd in brief.segments}
+                contents = {fd: np.frombuffer(sharing.inherited(fd), np.uint8) for fd in config.segments}
                 common = ray.put(launch), ray.put(contents)
                 calls = {
                     str(h): functools.partial(self.actors[h].open.remote, *common, around[h]) for h in around
@@ -78,7 +80,7 @@ class Deployment:
         remote: Any = ray.remote
         build = remote(
             num_cpus=0,
-            num_gpus=len({gpu for seat in seats for gpu in self.places[seat].gpus}),
+            num_gpus=len({gpu for assignment in seats for gpu in self.places[assignment].gpus}),
             max_concurrency=_ACTOR_THREADS,
             concurrency_groups={"reading": 2},
             runtime_env={"env_vars": DIRECT_CALLS},
@@ -117,7 +119,7 @@ class Deployment:
 
     def _surroundings(self, host: Host, findings: Findings) -> Surroundings:
         """The caller's own modules come first, then the host's packages, which a runtime environment decides."""
-        specs = [self._brief.launch.plan.specs[stage] for stage, _ in self._seats[host]]
+        specs = [self._config.launch.plan.specs[stage] for stage, _ in self._seats[host]]
         own = [
             entry
             for entry in sys.path
@@ -125,7 +127,7 @@ class Deployment:
         ]
         return Surroundings(
             findings.python,
-            environment(self._options.environment, specs, host.cpus, self._brief.seed),
+            environment(self._options.environment, specs, host.cpus, self._config.seed),
             os.getcwd(),
             list(dict.fromkeys([*own, *findings.path, *sys.path])),
         )

@@ -1,8 +1,8 @@
-"""A host's own process: a `Crew` at the end of a socket.
+"""A host's own process: a `ProcessPool` at the end of a socket.
 
 A process that has loaded Ray has threads, and must not fork, so this one stands between it and the interceptors. It
-is told the crew's calls, and tells the listener's, each as a tuple of the method's name and its arguments. When the
-socket closes it ends them all.
+is told the process pool's calls, and tells the listener's, each as a tuple of the method's name and its arguments.
+When the socket closes it ends them all.
 """
 
 import contextlib
@@ -15,15 +15,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import system
-from ..caller.launch import Launch, Streams, spawn
-from ..memory import sharing
-from ..memory.arena import Arena
+from ..pickling import sharing
 from ..processes.child import become_parent
-from ..processes.crew import Crew
-from ..processes.link import Link, pack
+from ..processes.launch import Launch, Streams, spawn
 from ..processes.poller import Peer, Poller
+from ..processes.pool import ProcessPool
 from ..processes.relay import waiting_packets
-from ..routing.recovery import Exit
+from ..scheduler.recovery import Exit
+from ..transport.arena import Arena
+from ..transport.link import Link, pack
 
 _EXIT_WAIT_S = 10.0
 _HOSTS_OWN = ("PATH", "HOME", "HOSTNAME", "TMPDIR", "LD_LIBRARY_PATH", "PYTHONHOME", "CUDA_VISIBLE_DEVICES")
@@ -90,7 +90,7 @@ class _Host:
         prints, output = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._prints = Peer(self._poller, prints, lambda: None)
         self._news: list[tuple[Any, ...]] = []
-        self.crew = Crew(launch, arena, self._poller, output, self)
+        self.pool = ProcessPool(launch, arena, self._poller, output, self)
 
     def run(self) -> None:
         while True:
@@ -101,11 +101,11 @@ class _Host:
             if news:
                 self._link.socket.sendall(pack(news), socket.MSG_NOSIGNAL)
 
-    def heard(self, gauge: int, batches: list[Any]) -> None:
-        self._news.append(("heard", gauge, batches))
+    def heard(self, heartbeat: int, batches: list[Any]) -> None:
+        self._news.append(("heard", heartbeat, batches))
 
-    def exited(self, gauge: int, exit: Exit) -> None:
-        self._news.append(("exited", gauge, exit))
+    def exited(self, heartbeat: int, exit: Exit) -> None:
+        self._news.append(("exited", heartbeat, exit))
 
     def _obey(self) -> None:
         for calls in self._link.receive_values(wait=False):
@@ -113,15 +113,15 @@ class _Host:
                 if method == "look":
                     self._look(*arguments)
                 else:
-                    getattr(self.crew, method)(*arguments)
+                    getattr(self.pool, method)(*arguments)
 
     def _look(self, question: int, with_stacks: set[int]) -> None:
-        self.crew.look(with_stacks, lambda vitals: self._news.append(("looked", question, vitals)))
+        self.pool.look(with_stacks, lambda vitals: self._news.append(("looked", question, vitals)))
 
 
 def main(link: int, arena: int, *inherited: int) -> None:
     with become_parent(link, arena, *inherited), contextlib.suppress(EOFError, ConnectionError):
         system.name_process("headrace host")
         host = _Host(socket.socket(fileno=link), Arena(arena))
-        with contextlib.closing(host.crew):
+        with contextlib.closing(host.pool):
             host.run()

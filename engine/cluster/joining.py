@@ -15,9 +15,9 @@ import ray
 from headrace.storage import Code, StatusError
 
 from .. import system
-from ..caller.launch import ClusterOptions, Streams
-from ..placement import Host
-from ..plan import Plan
+from ..planning.placement import Host
+from ..planning.plan import Plan
+from ..processes.launch import ClusterOptions, Streams
 from .calls import DIRECT_CALLS
 
 _CONNECT_S = 10.0

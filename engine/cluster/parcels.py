@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from ..memory.arena import Arena, Block, padded
-from ..memory.codec import blocks_of
-from ..routing.runs import FrameRef, Indices
+from ..protocol.selections import FrameRef, Indices
+from ..transport.arena import Arena, Block, padded
+from ..transport.codec import blocks_of
 
 _PARCEL_BYTES = 4 << 20
 _SPAN_BYTES = 256 << 10

@@ -19,11 +19,11 @@ from ray.exceptions import RayError
 
 from headrace.storage import HeadraceError
 
-from ..memory.arena import Arena
-from ..processes.link import pack
 from ..processes.poller import Handoff, Peer
 from ..request_ids import RecentRequestIds, unique_request_id
-from ..routing.runs import Frame
+from ..scheduler.ranges import Frame
+from ..transport.arena import Arena
+from ..transport.link import pack
 from .calls import Pickup, collect, insist
 from .parcels import Copies, Unused, Want, gather
 
@@ -45,7 +45,7 @@ class Route:
         self._held: list[Frame] = []
         self._wants: dict[Route, list[Want]] = {}
         self.calls: list[tuple[Any, ...]] = []
-        """For the host's crew."""
+        """For the host's process pool."""
 
     def fetch(self, source: Route, frame: Frame, items: Any, oversize: bool) -> int:
         """Have these items of another host's frame arrive before the next calls. Returns about how many bytes."""
@@ -120,7 +120,7 @@ class Home(Route):
     def __init__(self, name: str, actor: Any, arena: Arena, soon: Handoff) -> None:
         super().__init__(name, actor, arena, soon)
         self._copies = Copies(arena)
-        self.crew: Peer | None = None
+        self.pool: Peer | None = None
         self.actions: list[Callable[[], object]] = []
         """To be done once the frames are here."""
         self._waiting: collections.deque[tuple[int, list[Callable[[], object]]]] = collections.deque()
@@ -130,8 +130,8 @@ class Home(Route):
 
     def flush(self) -> None:
         if (self.calls or self.actions) and len(self._under_way) < _UNDER_WAY:
-            if self.calls and self.crew is not None:
-                self.actions.append(functools.partial(self.crew.write, pack(self.calls)))
+            if self.calls and self.pool is not None:
+                self.actions.append(functools.partial(self.pool.write, pack(self.calls)))
             number = next(self._numbers)
             self._waiting.append((number, self.actions))
             self.calls, self.actions = [], []

@@ -1,1 +1,1 @@
-"""Processes, sockets and signals. Start at `supervisor`."""
+"""Processes, sockets and signals. Start at `pool`."""

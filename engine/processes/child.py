@@ -17,18 +17,19 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from .. import system
-from ..caller.launch import Launch
-from ..failure import Failure
-from ..memory.arena import CLOSING, POSITION, Arena, Gauge
-from ..messages import Broken, Seat
 from ..pickling import Classes
-from ..running.interceptor import Interceptor
-from ..running.worker import Ticker, serve
+from ..protocol.failure import Failure
+from ..protocol.heartbeat import CLOSING, POSITION, Heartbeat
+from ..protocol.messages import Assignment, Broken
+from ..transport.arena import Arena
+from ..transport.link import Link
+from ..worker.interceptor import Interceptor
+from ..worker.serving import Ticker, serve
 from ..world.modules import host_scripts
 from ..world.overlay import Overlay
 from ..world.settings import put_settings
+from .launch import Launch
 from .leaving import note_files, wind_down
-from .link import Link
 from .relay import divert
 from .stacks import answer_signals
 
@@ -94,7 +95,7 @@ def _exit_with_descendants(status: int) -> NoReturn:
 
 def run_child(
     launch: Launch,
-    seat: Seat,
+    assignment: Assignment,
     arena: Arena,
     connection: socket.socket,
     crash_log: int,
@@ -102,7 +103,7 @@ def run_child(
     output: socket.socket,
 ) -> NoReturn:
     """Never returns or unwinds: the parent's objects, which the fork copied, must not be finalised here."""
-    spec, finish_output = launch.plan.specs[seat.stage], None
+    spec, finish_output = launch.plan.specs[assignment.stage], None
     status = 1
     try:
         gc.freeze()
@@ -116,7 +117,7 @@ def run_child(
             answer_signals(crash_log, spec.concurrent, spec.is_async)
             finish_output = divert(output, spec.name, launch.levels)
             with contextlib.suppress(EOFError, ConnectionError):
-                _serve(launch, seat, arena, Link(connection))
+                _serve(launch, assignment, arena, Link(connection))
             status = 0
     except BaseException:
         os.write(crash_log, traceback.format_exc().encode())
@@ -127,11 +128,11 @@ def run_child(
         os._exit(status)
 
 
-def _serve(launch: Launch, seat: Seat, arena: Arena, link: Link) -> None:
-    name = launch.plan.specs[seat.stage].name
+def _serve(launch: Launch, assignment: Assignment, arena: Arena, link: Link) -> None:
+    name = launch.plan.specs[assignment.stage].name
     system.name_process(name)
     system.reuse_freed_memory()
-    if (devices := launch.devices.get((seat.stage, seat.replica))) is not None:
+    if (devices := launch.devices.get((assignment.stage, assignment.replica))) is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = devices
     classes = Classes(launch.classes)
     overlay = Overlay(launch.values, classes.receive)
@@ -145,12 +146,12 @@ def _serve(launch: Launch, seat: Seat, arena: Arena, link: Link) -> None:
             where = "in the initializer"
             _load(classes, launch.initializer)()
         where = "while loading its code"
-        step = _load(classes, launch.shipments[seat.stage])
+        step = _load(classes, launch.pickled_steps[assignment.stage])
     except BaseException as error:
         link.send(Broken(Failure.capture(error, name, where, classes)))
     else:
-        interceptor = Interceptor(launch.plan, seat, step, arena, classes, link.send)
-        signal.signal(INTERRUPT, functools.partial(_leave_call, arena.gauge(seat.gauge)))
+        interceptor = Interceptor(launch.plan, assignment, step, arena, classes, link.send)
+        signal.signal(INTERRUPT, functools.partial(_leave_call, arena.heartbeat(assignment.heartbeat)))
         serve(interceptor, link, Ticker(interceptor))
         interceptor.guarded(
             CLOSING,
@@ -159,9 +160,9 @@ def _serve(launch: Launch, seat: Seat, arena: Arena, link: Link) -> None:
         )
 
 
-def _leave_call(gauge: Gauge, _: int, frame: FrameType | None) -> None:
+def _leave_call(heartbeat: Heartbeat, _: int, frame: FrameType | None) -> None:
     """The carrier is closing. The engine's own code is left alone, for it may be halfway through a message."""
-    if gauge[POSITION] >= 0 and frame is not None and not frame.f_code.co_filename.startswith(_ENGINE):
+    if heartbeat[POSITION] >= 0 and frame is not None and not frame.f_code.co_filename.startswith(_ENGINE):
         raise GeneratorExit
 
 

@@ -8,7 +8,7 @@ import socket
 import time
 from collections.abc import Callable
 
-from .link import Link
+from ..transport.link import Link
 
 _AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 

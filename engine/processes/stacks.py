@@ -22,7 +22,7 @@ _POLL_S = 0.05
 _POLLS = 20
 _PATIENT_POLLS = 8
 _QUESTION = b"\n"
-"""The crew puts this into the log for as long as it waits, so that a late answer is not taken for a crash."""
+"""The process pool puts this into the log for as long as it waits, so that a late answer is not taken for a crash."""
 
 
 class CrashLog:

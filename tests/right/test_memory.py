@@ -11,8 +11,8 @@ import pytest
 from support import collect, finished, first_time, python, script
 
 from headrace.engine import Carrier, Node, StatusError, To
-from headrace.engine.caller.simulation import SimulatedCarrier
-from headrace.engine.memory.keys import group_of
+from headrace.engine.testing import SimulatedCarrier
+from headrace.engine.transport.keys import group_of
 from headrace.nodes import Batch, Map, ReadJsonl, Reduce, Scan, Sink, Source, WriteJsonl
 
 

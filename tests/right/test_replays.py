@@ -13,7 +13,7 @@ import pytest
 from support import collect, finished, first_time, python, script
 
 from headrace.engine import Carrier, Many, Node, ReplayError
-from headrace.engine.caller.simulation import SimulatedCarrier
+from headrace.engine.testing import SimulatedCarrier
 from headrace.nodes import ExternalDataset, FlatMap, Map, ReadSlots, Scan, Source, register_provider
 
 

@@ -225,7 +225,7 @@ def test_the_limits_of_cgroups_are_read(member, files, cpus, memory, tmp_path, m
 
 
 def test_a_memory_limit_bounds_the_unread_frames(monkeypatch):
-    monkeypatch.setattr("headrace.engine.planning.memory_bytes", lambda: 32 << 20)
+    monkeypatch.setattr("headrace.engine.planning.planner.memory_bytes", lambda: 32 << 20)
     unread = []
     with Carrier(Source(range(200)) | Map(lambda n: bytes(1 << 20), name="writer")) as carrier:
         unread += (carrier.stats()["writer"].unread_bytes for _ in carrier)

@@ -1,0 +1,1 @@
+"""What a job keeps on disk: checkpoints, its identity, and dead letters."""

@@ -1,0 +1,124 @@
+"""The graph as plain data, which the router runs without seeing a node."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..graph.node import Job, Join, Node
+from ..graph.options import Options
+
+CALLER = "the caller"
+
+
+@dataclass(frozen=True)
+class Inlet:
+    """The reading end of an edge."""
+
+    stage: int
+    port: int
+    key_slot: int | None = None
+    """Which of the writer's key functions is this reader's."""
+    buffer: int | None = None
+    in_cycle: bool = False
+    returns: bool = False
+    """It brings back what left the reader's own first port."""
+
+
+@dataclass(frozen=True)
+class Spec:
+    """One node of the plan. Its options hold no user code: no `key` and no `retry_on`."""
+
+    name: str
+    inlets: tuple[Inlet, ...] = ()
+    options: Options = field(default_factory=Options)
+    ports: tuple[str, ...] = ()
+    stateful: bool = False
+    keyed: bool = False
+    finishes: bool = False
+    commits: bool = False
+    limit: int | None = None
+    state_period: int = 1
+    join: Join | None = None
+    in_waves: bool = False
+    grows: bool = False
+    """It starts with one worker, and gets more as its measured cost asks for them."""
+    concurrent: bool = False
+    is_async: bool = False
+    cycle: int | None = None
+    """The same number for all nodes that can reach each other."""
+    is_end: bool = False
+    """The epoch is over when all such nodes have ended."""
+    depth: int | None = None
+    """How many orders a replica may hold, if that is not to be measured."""
+
+    def label(self, replica: int) -> str:
+        return (f"worker {replica} of " if self.options.replicas > 1 else "") + f"node {self.name!r}"
+
+    @property
+    def shares_work(self) -> bool:
+        """Whether any of several workers could take any item."""
+        return self.options.replicas > 1 and not self.keyed and not self.concurrent
+
+    @property
+    def heads_loop(self) -> bool:
+        """What it sends round its cycle must come back one for one, in order."""
+        return self.join == Join("any", strict=True)
+
+    @property
+    def takes_messages(self) -> bool:
+        return self.join is not None and self.join.rule == "messages"
+
+
+@dataclass(frozen=True)
+class Plan:
+    specs: tuple[Spec, ...]
+    """Outside cycles, writers come before their readers."""
+    open_ends: tuple[Inlet, ...]
+    """The ends that are not sinks."""
+    job: Job
+    window_bytes: int
+    """Each writer's share of `memory`."""
+    max_errors: int | None
+    stride: int = 1
+    """How many times longer than usual tasks should take, because messages are dear."""
+    state_folder: str | None = None
+    """Where interceptors keep large snapshots: the folder of the checkpoint, if there is one."""
+
+    def timing_source(self, stage: int) -> str | None:
+        """A node, this one or one before it, that makes the order of this one's input depend on timing."""
+        seen, waiting = {stage}, [stage]
+        while waiting:
+            number = waiting.pop()
+            spec = self.specs[number]
+            as_they_come = spec.join is not None and spec.join.rule in ("any", "messages")
+            if as_they_come or (number != stage and not spec.options.ordered):
+                return spec.name
+            waiting += {inlet.stage for inlet in spec.inlets} - seen
+            seen.update(waiting)
+        return None
+
+
+@dataclass
+class Step:
+    """The user's code for one node: the node, and the key function and port of each keyed reader."""
+
+    node: Node[Any, Any]
+    reader_keys: list[tuple[Callable[[Any], Any], int]] = field(default_factory=list)
+    joins_keys: bool = False
+    """It sends all keys of some reader to one group."""
+
+
+def fractions(specs: Sequence[Spec], inputs: Sequence[tuple[int, int, bool]]) -> list[float | None]:
+    """How much of its epoch each node has done, where a source or a limit tells.
+
+    `inputs` has for each node the items that it has finished, those that were sent to it, and whether it has ended.
+    """
+    found: list[float | None] = []
+    for spec, (done, sent, ended) in zip(specs, inputs, strict=True):
+        before = [found[inlet.stage] if inlet.stage < len(found) else None for inlet in spec.inlets]
+        known = [fraction for fraction in before if fraction is not None]
+        guesses = [done / spec.limit] if spec.limit else []
+        if known and len(known) == len(before):
+            guesses.append(min(known) * done / max(1, sent))
+        found.append(1.0 if ended else max(guesses, default=None))
+    return found

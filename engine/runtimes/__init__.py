@@ -1,0 +1,1 @@
+"""The ways to run a plan: under a supervisor, inline, or in a simulation. Start at `executors`."""

@@ -1,0 +1,192 @@
+"""From frames in shared memory to items. `codec` describes the format."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from ..pickling import Classes
+from ..protocol.selections import FrameRef, Selection
+from .arena import Arena, Block
+from .atoms import LARGE_BYTES
+from .codec import ARRAY, BYTES, Contents, Record, has_blocks
+from .shapes import ATOM, compiled
+from .spares import LEAST_BYTES, Spares
+
+ITEMS_AT_ONCE = 256
+"""To make more before they are used would overflow the CPU's cache, and keep the garbage collector busy."""
+_OLD_FRAMES = 4
+"""Partly read frames that are kept from earlier tasks, for inputs that take turns. Most are never needed again."""
+
+Items = tuple[Iterator[Any], bool]
+"""The items, and whether to take them one by one: any may be large, or may fail or crash when its turn comes."""
+
+
+@dataclass(slots=True)
+class _Source:
+    """Makes values from the records and blocks of one region."""
+
+    arena: Arena
+    region: int
+    classes: Classes
+    spares: Spares | None
+    borrow: bool
+
+    def unseal(self, record: Record) -> Any:
+        if isinstance(record, bytes):
+            return self.classes.loads(record)
+        form, where = record[:2]
+        if form == ARRAY:
+            return self.array(*record[1:])
+        data = where if type(where) is bytes else self.arena.view(self.region, *where)
+        if form == BYTES:
+            return bytes(data)
+        return self.classes.loads(data, list(map(self._buffer, record[2])))
+
+    def array(self, where: Block | bytes, shape: tuple[int, ...], dtype: Any, order: Any = "C") -> Any:
+        if isinstance(where, bytes):
+            buffer: bytes | memoryview = where
+        elif where[1] >= LEAST_BYTES and self.spares is not None:
+            return np.ndarray(shape, dtype, self._buffer(where), 0, None, order)
+        else:
+            buffer = self.arena.view(self.region, *where).toreadonly()
+        array: npt.NDArray[Any] = np.ndarray(shape, dtype, buffer, 0, None, order)
+        return array if self.borrow and array.nbytes >= LARGE_BYTES else array.copy(order)
+
+    def _buffer(self, block: Block) -> npt.NDArray[np.uint8]:
+        view = np.frombuffer(self.arena.view(self.region, *block).toreadonly(), np.uint8)
+        if self.borrow:
+            return view
+        return view.copy() if self.spares is None or block[1] < LEAST_BYTES else self.spares.copy(view)
+
+
+@dataclass(slots=True)
+class _Bulk:
+    """It is unpickled when its turn comes, which may be never, and kept only while some of it is unread."""
+
+    start: int
+    stop: int
+    pickled: bytes
+    classes: Classes
+    sequence: Any = None
+
+    def pieces(self, first: int, last: int) -> Iterator[list[Any]]:
+        """Its items from `first` up to `last`, which are places in the frame."""
+        sequence = self.classes.loads(self.pickled) if self.sequence is None else self.sequence
+        self.sequence, end = sequence if last < self.stop else None, min(self.stop, last) - self.start
+        for at in range(max(0, first - self.start), end, ITEMS_AT_ONCE):
+            count = min(ITEMS_AT_ONCE, end - at)
+            if len(piece := list(sequence[at : at + count])) != count:
+                raise ValueError(
+                    f"a slice of {count} from a {type(sequence).__name__} gave {len(piece)} items"
+                )
+            yield [row.copy() for row in piece] if _gives_views(sequence) else piece
+
+
+class _Frame:
+    """A frame that has been unpickled, and whose items are still to be made."""
+
+    def __init__(self, contents: tuple[Any, ...], with_blocks: bool, classes: Classes) -> None:
+        self._entries, sealed, *more = contents
+        shape, columns, bulks = more or (ATOM, (), ())
+        self._columns: Sequence[list[Any]] = columns
+        self.size, self._sealed, self._build = len(self._entries), frozenset(sealed), compiled(shape).build
+        self.one_by_one = bool(sealed) or with_blocks
+        self._bulks = [_Bulk(start, stop, pickled, classes) for start, stop, pickled in bulks]
+        if sum([stop - start for start, stop, _ in bulks]) < self.size:
+            self._spread_bulks()
+        for place in sealed if len(sealed) < self.size else ():  # only the first column has cells for those
+            for column in columns:
+                column.insert(place, None)
+
+    def items(self, index: Sequence[int], source: _Source) -> Iterator[Any]:
+        entries, sealed = self._entries, self._sealed
+        if len(sealed) == self.size:
+            return (source.unseal(entries[i]) for i in index)
+        if sealed:
+            rows = self._rows([i for i in index if i not in sealed], source)
+            return (source.unseal(entries[i]) if i in sealed else next(rows) for i in index)
+        return self._rows(index, source)
+
+    def _rows(self, index: Sequence[int], source: _Source) -> Iterator[Any]:
+        columns = self._entries, *self._columns
+        if not isinstance(index, range):
+            self._spread_bulks()
+            return self._build(source.array, *[[column[i] for i in index] for column in columns])
+        if self._bulks:
+            return _from_bulks(self._bulks, index.start, index.stop)
+        return self._build(source.array, *[column[index.start : index.stop] for column in columns])
+
+    def _spread_bulks(self) -> None:
+        items = _from_bulks(self._bulks, 0, self.size)
+        for bulk in self._bulks:
+            self._entries[bulk.start : bulk.stop] = itertools.islice(items, bulk.stop - bulk.start)
+        self._bulks = []
+
+
+def _from_bulks(bulks: list[_Bulk], first: int, last: int) -> Iterator[Any]:
+    needed = [bulk for bulk in bulks if bulk.start < last and first < bulk.stop]
+    return itertools.chain.from_iterable(piece for bulk in needed for piece in bulk.pieces(first, last))
+
+
+def _gives_views(sequence: object) -> bool:
+    """A view that its receiver kept would keep the whole bulk in memory."""
+    return isinstance(sequence, np.ndarray) and (sequence.ndim > 1 or sequence.dtype.kind == "V")
+
+
+class Decoder:
+    """Reads the items of a task. They are made one at a time, so that each is used while it is in the CPU's cache."""
+
+    def __init__(self, arena: Arena, classes: Classes, spares: Spares | None = None) -> None:
+        self._arena = arena
+        self._classes = classes
+        self._spares = spares
+        self._partly_read: dict[int, tuple[_Frame, int]] = {}
+
+    def read(self, columns: Sequence[Selection], borrow: bool = False, first: int = 0) -> Iterator[Any]:
+        return self.open(columns, borrow, first)[0]
+
+    def open(self, columns: Sequence[Selection], borrow: bool = False, first: int = 0) -> Items:
+        needed = {frame[0] for frames, _, _ in columns for frame in frames}
+        for serial in [serial for serial in self._partly_read if serial not in needed][:-_OLD_FRAMES]:
+            del self._partly_read[serial]
+        if len(columns) == 1:
+            return self._read(columns[0], borrow, first)
+        streams, one_by_one = zip(*[self._read(column, borrow, first) for column in columns], strict=True)
+        return zip(*streams, strict=True), any(one_by_one)
+
+    def peek(self, contents: Contents, region: int) -> Callable[[range], Iterator[Any]]:
+        """For the writer of a frame: a function that makes some of its items, with views for large arrays."""
+        frame, source = (
+            _Frame(contents, True, self._classes),
+            _Source(self._arena, region, self._classes, None, True),
+        )
+        return lambda index: frame.items(index, source)
+
+    def _read(self, selection: Selection, borrow: bool, first: int) -> Items:
+        frames, which, index = selection
+        if isinstance(index, tuple):
+            return self._pick(frames[0], range(index[0] + first, index[1]), borrow)
+        if which is None:
+            return self._pick(frames[0], index[first:].tolist(), borrow)
+        which, index = which[first:], index[first:]
+        parts = [self._pick(frame, index[which == n].tolist(), borrow) for n, frame in enumerate(frames)]
+        streams, one_by_one = zip(*parts, strict=True)
+        return map(next, map(streams.__getitem__, which.tolist())), any(one_by_one)
+
+    def _pick(self, frame: FrameRef, index: Sequence[int], borrow: bool) -> Items:
+        if not index:
+            return iter(()), False
+        serial, region, offset, length = frame
+        # One loading serves several tasks, but gives out each item only once: its receiver may change it.
+        loaded, unread_from = self._partly_read.pop(serial, (None, 0))
+        if loaded is None or index[0] < unread_from:
+            data = self._arena.view(region, offset, length)
+            loaded = _Frame(self._classes.loads(data), has_blocks(data), self._classes)
+        if index[-1] + 1 < loaded.size:
+            self._partly_read[serial] = loaded, index[-1] + 1
+        source = _Source(self._arena, region, self._classes, self._spares, borrow)
+        return loaded.items(index, source), loaded.one_by_one

@@ -1,0 +1,373 @@
+"""Takes an interceptor's outputs, and publishes them in frames, each with the mark of how far the order has come.
+
+The thread that runs the node appends to the draft and to `ends` without a lock. A second thread may publish at any
+moment, so that an output does not wait behind a slow call. It only reads a prefix of both, and never
+waits for credit, because whatever was appended is already covered.
+"""
+
+import bisect
+import itertools
+import time
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import system
+from ..graph.node import Many, To, is_plain_transform
+from ..planning.plan import Spec, Step
+from ..protocol.failure import Failure
+from ..protocol.heartbeat import BEATS, IDLE, POSITION, Heartbeat
+from ..protocol.messages import DEAD_LETTER, RUNNING, Blocked, Credit, Message, Progress, Published, Repeated
+from ..transport.atoms import LARGE_BYTES
+from ..transport.codec import Encoder
+from ..transport.decoder import Decoder
+from ..transport.shapes import ATOM, EXHAUSTED, FIELD_BYTES, Shape, shape_for
+from .credit import CreditWindow
+from .frames import FrameBuilder, PickledItem, Written
+from .replay import Digest, Replay, checksum_of_output, checksums_of_frame
+
+_MOST_MISFITS = 4096
+_FEW = 3
+_AT_A_STRETCH = 64
+_BULK_BYTES = 64 << 10
+"""A reader makes all objects of a bulk at once. More would overflow its cache, and keep its garbage collector busy."""
+_NO_FRAME = Written()
+
+Waits = Generator[Any]
+"""Work that yields None whenever it needs a message from the router to go on."""
+
+
+class Outbox:
+    def __init__(
+        self,
+        spec: Spec,
+        step: Step,
+        encoder: Encoder,
+        decoder: Decoder,
+        heartbeat: Heartbeat,
+        window_bytes: int,
+        send: Callable[[Message], None],
+    ) -> None:
+        self._spec, self._encoder, self._heartbeat, self._send = spec, encoder, heartbeat, send
+        self.lock = encoder.lock
+        self.wanted_ports: frozenset[int] = frozenset()
+        self.active = False
+        """User code may be running, so outputs may gather."""
+        self.commands_started = 0
+        self.on_active: Callable[[], object] = lambda: None
+
+        self.draft = FrameBuilder(encoder, step.reader_keys)
+        self._window = CreditWindow(window_bytes)
+        self._misfits, self._next_review = 0, 1
+        self._decoder = decoder
+        self.digest = Digest(cumulative=spec.stateful)
+        # A stateless transform may be random: its outputs stand for their inputs, whatever they hold.
+        self._checks = not (
+            step.node.deterministic or (step.node.stateless and is_plain_transform(step.node))
+        )
+        self._bulk_item_bytes = 4096.0
+
+        self.ends: list[int] = []
+        """For each finished input, the length of `draft.items` after it."""
+        self._done_before = 0
+        self._carried = (0, 0)
+        """An input, and how many of its outputs are not in the draft, being published or dropped."""
+        self._single = self._spans_inputs = False
+        self._replay: Replay | None = None
+        self._started = 0.0
+
+    @property
+    def done(self) -> int:
+        """The number of the order's inputs that are finished."""
+        return self._done_before + len(self.ends)
+
+    @property
+    def busy_s(self) -> float:
+        return time.perf_counter() - self._started
+
+    def start(self, replay: Progress | None, first: int, single: bool, spans_inputs: bool) -> None:
+        """Begin an order at its input `first`. `single` says that no input has more than one output."""
+        self._done_before, self._carried = first, (0, 0)
+        self._single, self._spans_inputs = single, spans_inputs
+        self.digest.reset(self.digest.value if self._spec.stateful and not self._spec.keyed else 0)
+        self._replay = None if replay is None else self._replay_to(replay)
+        self._started = time.perf_counter()
+        self._measure_room()
+        self.active = True
+        self.commands_started += 1
+        self._heartbeat[BEATS] += 1
+        self.on_active()
+
+    def take(self, outputs: Iterable[Any], other: Callable[[Any], Iterable[Any]]) -> Waits:
+        """Take the outputs that fit the draft's shape and room. `other` gets the rest.
+
+        After an exception the room is out of date, until the next `flush` or `start`.
+        """
+        outputs, draft, window = iter(outputs), self.draft, self._window
+        streak = 0
+        while True:
+            before = len(draft.items)
+            if (misfit := draft.take_rows(outputs, draft.columns, window, draft.place)) is EXHAUSTED:
+                return
+            streak = streak + 1 if len(draft.items) < before + _FEW else 0
+            yield from other(misfit)
+            del misfit  # it may be large
+            if streak > _FEW and window.room > 0:  # these outputs have no one shape
+                self._misfits += _AT_A_STRETCH
+                if (
+                    misfit := draft.take_sealed(itertools.islice(outputs, _AT_A_STRETCH), window)
+                ) is not EXHAUSTED:
+                    yield from self._admit(misfit) if type(misfit) is PickledItem else other(misfit)
+                del misfit
+
+    def emit(self, item: Any) -> Iterable[Any]:
+        """Take any output. The result must be iterated like `Waits`."""
+        port = 0
+        if type(item) is To:
+            if item.port not in self._spec.ports:
+                raise ValueError(
+                    f"there is no output {item.port!r}; the outputs are {list(self._spec.ports)}"
+                )
+            port, item = self._spec.ports.index(item.port), item.item
+        if port not in self.wanted_ports:
+            return ()
+        if type(item) is Many:
+            return self._emit_many(item.items, port)
+        if self._replay is not None and self._drops(item, port):
+            return ()
+        if self._window.pickle_is_full():
+            self.flush()
+            may_fit_now = port == 0
+        else:
+            may_fit_now = port == 0 and self._window.room > 0 and self._learns_from(item)
+        return self.take((item,), self.emit) if may_fit_now else self._admit(self.draft.seal(item, port))
+
+    def reject(self, letter: dict[str, Any], ends_input: bool) -> None:
+        """Emit a dead letter. If it ends the input, no frame can hold the one without the other."""
+        draft = self.draft
+        with self.lock:
+            if ends_input and self._checks and not self._single:
+                self.flush()
+                self.digest.rewind(self.done)  # a replay skips this input, so it would not give its outputs
+            if ends_input and self._replay is not None:
+                self._replay.give_up(self.done)
+            if self._replay is None or not self._drops(None, DEAD_LETTER):
+                draft.add(draft.seal_letter(letter))
+            if ends_input:
+                self.ends.append(len(draft.items))
+                if len(draft.items) > draft.sent:
+                    self._publish(RUNNING, skipped=letter["position"])
+            self.flush()
+
+    def end_inputs(self, count: int) -> None:
+        """Finish this many inputs at once, after `process_frame`."""
+        with self.lock:
+            self.ends.append(len(self.draft.items))
+            self._done_before += count - 1
+
+    def rewind(self) -> None:
+        """The input in hand will be run again: drop the outputs that it has given so far."""
+        with self.lock:
+            self.flush()
+            (done, given), self._carried = self._carried, (0, 0)
+            expected = self.digest.value
+            self.digest.rewind(done)
+            if self._replay is not None:
+                self._replay.take_back(done, given)
+            elif given:
+                self._replay = self._replay_to(Progress(done, given, None, 0, expected))
+            self._measure_room()
+
+    def check_caught_up(self) -> None:
+        """Raise unless a replay has repeated all that it had to. It is then over."""
+        if self._replay is not None:
+            self._replay.check(self.done)
+            self._replay = None
+
+    def publish_waiting(self) -> None:
+        """Publish what there is. This alone is safe to call from the second thread."""
+        with self.lock:
+            if len(self.draft.items) > self.draft.sent:
+                self._publish(RUNNING)
+
+    def flush(self) -> None:
+        with self.lock:
+            self.publish_waiting()
+            self._clear()
+            self._measure_room()
+
+    def finish(self, outcome: int, failure: Failure | None = None) -> None:
+        """Publish what is left of the order, with its outcome."""
+        with self.lock:
+            self._publish(outcome, failure)
+            self._clear()
+            self.active = False
+
+    def abandon(self) -> None:
+        with self.lock:
+            for port in self.draft.abandon():
+                self._window.items[port] -= 1
+            self._clear()
+            self.active = False
+
+    def take_credit(self, credit: Credit) -> None:
+        with self.lock:
+            self._window.renew(credit)
+            self._encoder.free(credit.freed)
+
+    def _learns_from(self, misfit: Any) -> bool:
+        """Now and then, expect the shape of an output that did not fit. A rare shape is soon given up again."""
+        self._misfits += 1
+        if self._misfits < self._next_review:
+            return False
+        self._next_review += min(self._next_review, _MOST_MISFITS)
+        before = self.draft.shape
+        self._expect(shape_for(misfit, before))
+        return self.draft.shape != before
+
+    def _expect(self, shape: Shape) -> None:
+        if shape != self.draft.shape:
+            with self.lock:
+                if self.draft.has_rows:
+                    self.flush()
+                self.draft.reshape(shape)
+
+    def _admit(self, sealed: PickledItem) -> Iterable[Any]:
+        with self.lock:
+            if not self._window.covers(sealed.port, sealed.size):
+                return self._add_later(sealed)
+            self._add(sealed)
+        return ()
+
+    def _add(self, sealed: PickledItem) -> None:
+        self.draft.add(sealed)
+        self._window.charge(sealed.port, sealed.size, bool(sealed.holdings))
+        if self._window.frame_is_due(sealed.port):
+            self.flush()
+
+    def _add_later(self, sealed: PickledItem) -> Waits:
+        try:
+            self.flush()
+            yield from self._wait(sealed)
+        except BaseException:
+            with self.lock:
+                self.draft.discard(sealed)
+            raise
+        with self.lock:
+            self._add(sealed)
+
+    def _emit_many(self, items: Sequence[Any], port: int) -> Waits:
+        in_bulk = port == 0 and not (isinstance(items, np.ndarray) and items[:1].nbytes >= LARGE_BYTES)
+        window, taken = self._window, 0
+        while taken < len(items):
+            if in_bulk and window.full_room:
+                self._expect(ATOM)
+                if window.room < self._bulk_item_bytes:
+                    self.flush()
+            if in_bulk and (count := int(window.room / self._bulk_item_bytes)) > 0:
+                chunk = items[taken : taken + min(count, int(_BULK_BYTES / self._bulk_item_bytes) + 1)]
+                with self.lock:
+                    data = self._encoder.classes.dumps(chunk)
+                size = len(data) + len(chunk)
+                self._bulk_item_bytes = max(FIELD_BYTES, size / len(chunk))
+                if size > window.room + window.pickle_bytes:  # far larger than the last items: cut it anew
+                    continue
+                with self.lock:
+                    self.draft.add_bulk(chunk, data)
+                window.room -= size
+            else:
+                chunk = items[taken : taken + _AT_A_STRETCH]
+                for item in chunk:
+                    yield from self.emit(To(self._spec.ports[port], item))
+                self._bulk_item_bytes = min(self._bulk_item_bytes, window.pickle_bytes)
+            taken += len(chunk)
+
+    def _replay_to(self, progress: Progress) -> Replay:
+        progress = progress if self._checks else progress._replace(digest=None)
+        return Replay(self._spec.name, progress, self._spans_inputs, self.digest)
+
+    def _drops(self, item: Any, port: int) -> bool:
+        assert self._replay is not None
+        done, checksum = self.done, 0
+        if not self._replay.is_behind(done):
+            self.check_caught_up()
+            self._measure_room()
+            return False
+        if self._checks and port != DEAD_LETTER:
+            checksum = checksum_of_output(item, self._encoder.classes) ^ port
+            self.digest.add(done, [checksum], 1)
+        self._replay.drop(done, checksum)
+        if self._replay.has_dropped_all and not self._spec.inlets:
+            self._send(Repeated())
+        self._carried = (done, self._carried[1] + 1 if self._carried[0] == done else 1)
+        return True
+
+    def _wait(self, sealed: PickledItem) -> Waits:
+        position, self._heartbeat[POSITION] = self._heartbeat[POSITION], IDLE
+        began = time.perf_counter()
+        with self.lock:
+            self.active = False
+        while not self._window.covers(sealed.port, sealed.size):
+            self._send(Blocked(sealed.port, sealed.size, self._window.renewals))
+            yield
+        self.active = True
+        self.on_active()
+        self._started += time.perf_counter() - began
+        self._measure_room()
+        self._heartbeat[BEATS] += 1
+        self._heartbeat[POSITION] = position
+
+    def _measure_room(self) -> None:
+        self._window.measure(checks_each=self._replay is not None or 0 not in self.wanted_ports)
+
+    def _progress(self, count: int) -> tuple[int, int]:
+        """`done` and `extra` after the first `count` of the draft's items."""
+        ended = bisect.bisect_right(self.ends, count)
+        done = self._done_before + ended
+        extra = count - self.ends[ended - 1] if ended else count
+        return done, extra + (self._carried[1] if self._carried[0] == done else 0)
+
+    def _clear(self) -> None:
+        self._carried = self._progress(len(self.draft.items))
+        self._done_before = self._carried[0]
+        self.draft.clear()
+        self.ends.clear()
+
+    def _publish(self, outcome: int, failure: Failure | None = None, skipped: int | None = None) -> None:
+        first, count = self.draft.sent, len(self.draft.items)
+        done, extra = self._progress(count)
+        written, origins, checksums = _NO_FRAME, None, None
+        if count > first:
+            written, contents = self.draft.write(count)
+            in_hand = min(extra, count - first)
+            if self._checks and (needed := count - first if self.digest.cumulative else in_hand):
+                items = self._decoder.peek(contents, self._encoder.heap.region)
+                checksums = checksums_of_frame(items, range(count - first)[-needed:], written.ports)
+                self.digest.add(done, checksums, in_hand)
+        digest = self.digest.value if self._checks and (self.digest.cumulative or extra) else None
+        if self._replay is not None and self._replay.is_behind(done):
+            done = extra = 0
+        elif extra and self._single:
+            done, extra = done + 1, 0
+        if written.frame is not None:
+            self._window.spend(written.frame[2])
+            if self._spec.keyed:
+                origins = self._done_before + np.searchsorted(self.ends[:], np.arange(first, count), "right")
+        busy_s = self.busy_s if outcome else 0.0
+        private = system.private_bytes() if outcome and self._spec.options.max_memory else 0
+        self._send(
+            Published(
+                outcome,
+                done,
+                extra,
+                *written,
+                origins,
+                failure,
+                busy_s,
+                private,
+                skipped,
+                digest,
+                checksums if self._spec.keyed and self._spec.stateful else None,
+            )
+        )
