@@ -16,9 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from tests.loopback import is_isolated
-
 from . import contenders
+from .isolation import is_isolated
 from .timing import Measurement, alternate, show
 from .workloads import WORKLOADS
 
