@@ -7,9 +7,9 @@ Measurement = tuple[float, object]
 """A figure, and a digest of the results on which all contenders must agree (None if there is none)."""
 
 
-def alternate(contenders: Mapping[str, Callable[[], Measurement]], repeats: int) -> dict[str, float]:
-    """Each contender's median, over rounds in which all take a turn."""
-    figures: dict[str, list[float]] = {name: [] for name in contenders}
+def rounds[T](contenders: Mapping[str, Callable[[], tuple[T, object]]], repeats: int) -> dict[str, list[T]]:
+    """Return each contender's figures from rounds in which all take a turn, and check that their digests agree."""
+    figures: dict[str, list[T]] = {name: [] for name in contenders}
     digests = {}
     for _ in range(repeats):
         for name, measure in contenders.items():
@@ -19,7 +19,12 @@ def alternate(contenders: Mapping[str, Callable[[], Measurement]], repeats: int)
                 digests[name] = digest
             if any(other != digest for other in digests.values() if digest is not None):
                 raise AssertionError(f"the contenders' results differ: {digests}")
-    return {name: statistics.median(values) for name, values in figures.items()}
+    return figures
+
+
+def alternate(contenders: Mapping[str, Callable[[], Measurement]], repeats: int) -> dict[str, float]:
+    """Return each contender's median over the rounds."""
+    return {name: statistics.median(values) for name, values in rounds(contenders, repeats).items()}
 
 
 def show(row: str, unit: str, medians: Mapping[str, float], lower_is_better: bool = False) -> None:
