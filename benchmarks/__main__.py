@@ -5,8 +5,11 @@ import functools
 import importlib
 import multiprocessing
 from collections.abc import Callable
+from pathlib import Path
 
 from . import transport
+from .pipelines import rows as pipelines
+from .pipelines.workload import Inputs
 from .workloads import WORKLOADS
 
 
@@ -31,11 +34,29 @@ WITH_OWN_PEERS = {name: _module(name) for name in ("tfexample", "trees")}
 
 multiprocessing.set_start_method("fork")  # the peers' fastest, and no longer the default
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join([*ROWS, *WITH_OWN_PEERS]))
-parser.add_argument("--repeats", type=int, default=3)
+known = [*pipelines.ROWS, "pipelines", *ROWS, *WITH_OWN_PEERS]
+parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(known))
+parser.add_argument("--repeats", type=int, help="rounds: 3, or 5 for a whole pipeline without --quick")
+group = parser.add_argument_group("whole pipelines", "The row `pipelines` runs them all.")
+group.add_argument("--quick", action="store_true", help="use smaller sizes and only the main peers")
+group.add_argument("--variant", action="store_true", help="use inputs of other shapes and sizes")
+group.add_argument("--only", metavar="NAME[,NAME]", help="run the contenders whose names hold one of these")
+group.add_argument("--data", metavar="DIR", type=Path, default=Inputs.data, help="keep generated inputs here")
 arguments = parser.parse_args()
-known = ROWS | WITH_OWN_PEERS
 if unknown := [row for row in arguments.rows if row not in known]:
     parser.error(f"there is no row {unknown[0]!r}")
-for row in arguments.rows or ROWS:
-    known[row](arguments.repeats)
+if arguments.repeats is not None and arguments.repeats < 1:
+    parser.error("--repeats must be at least 1")
+plan = pipelines.Plan(
+    Inputs(arguments.quick, arguments.variant, arguments.data.absolute()),
+    arguments.repeats or (3 if arguments.quick else 5),
+    arguments.only.split(",") if arguments.only else [],
+)
+for row in arguments.rows or ["pipelines", *ROWS]:
+    if row == "pipelines":
+        for each in pipelines.ROWS:
+            plan.run(each)
+    elif row in pipelines.ROWS:
+        plan.run(row)
+    else:
+        (ROWS | WITH_OWN_PEERS)[row](arguments.repeats or 3)

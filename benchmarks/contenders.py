@@ -38,35 +38,9 @@ def one_process(row: str, chunk: int, count: int) -> Passes:
 
 def headrace(row: str, chunk: int, count: int) -> Passes:
     from headrace.engine import Carrier
-    from headrace.nodes import Batch, Map, Source
-
-    if row == "stages":
-        flow: Any = Source(range(count * workloads.BATCH))
-        for step in (workloads.image, workloads.centre, workloads.scale):
-            flow |= Map(step, workers=WORKERS)
-        flow |= Batch(workloads.BATCH, collate=True)
-    else:
-        flow = Source(range(count)) | Map(WORKLOADS[row].make, workers=WORKERS)
-    with Carrier(flow) as carrier:
-        yield carrier.__iter__
-
-
-def headrace_fused(row: str, chunk: int, count: int) -> Passes:
-    from headrace.engine import Carrier
-    from headrace.nodes import Batch, Fuse, Map, Source
-
-    steps = Map(workloads.image) | Map(workloads.centre) | Map(workloads.scale)
-    flow = Source(range(count * workloads.BATCH)) | Fuse(steps, workers=WORKERS)
-    with Carrier(flow | Batch(workloads.BATCH, collate=True)) as carrier:
-        yield carrier.__iter__
-
-
-def headrace_whole(row: str, chunk: int, count: int) -> Passes:
-    """The peers' own function, which makes a whole batch."""
-    from headrace.engine import Carrier
     from headrace.nodes import Map, Source
 
-    with Carrier(Source(range(count)) | Map(workloads.stage_batch, workers=WORKERS)) as carrier:
+    with Carrier(Source(range(count)) | Map(WORKLOADS[row].make, workers=WORKERS)) as carrier:
         yield carrier.__iter__
 
 
@@ -135,7 +109,7 @@ def faster_fifo(row: str, chunk: int, count: int) -> Passes:
     yield lambda: flatten(in_turn())
 
 
-class _Dataset:
+class Dataset:
     def __init__(self, make: Callable[[int], Any], length: int) -> None:
         self._make, self._length = make, length
 
@@ -155,11 +129,7 @@ def dataloader(row: str, chunk: int, count: int) -> Passes:
         "persistent_workers": True,
         "multiprocessing_context": "fork",
     }
-    if row == "stages":
-        dataset: Any = _Dataset(workloads.all_stages, count * workloads.BATCH)
-        yield DataLoader(dataset, batch_size=workloads.BATCH, **options).__iter__
-        return
-    dataset = _Dataset(WORKLOADS[row].make, count)
+    dataset = Dataset(WORKLOADS[row].make, count)
     if row in ("image", "big"):
         loader = DataLoader(dataset, batch_size=None if chunk == 1 else chunk, **options)
         yield (
@@ -195,18 +165,18 @@ class _Share:
         return map(self._make, self._numbers)
 
 
-def spdl(row: str, chunk: int, count: int) -> Passes:
-    """Two subprocesses, each with a pool of six segments sized for this workload. It hands out views."""
+def spdl_pool(
+    make: Callable[[int], Any], length: int, result_bytes: int | None
+) -> Callable[[], Iterator[Any]]:
+    """Start two subprocesses, each with six segments unless the results are small. A pass hands out views."""
     from spdl.pipeline import SharedMemorySegmentPool, iterate_in_subprocess
 
-    make, length, flatten = _in_chunks(row, chunk, count)
-    small = WORKLOADS[row].result_bytes < 1000
     shares = [
         iterate_in_subprocess(
             functools.partial(_Share, make, range(worker, length, WORKERS)),
-            buffer_size=16 if small else 3,
+            buffer_size=3 if result_bytes else 16,
             daemon=True,
-            arena=None if small else SharedMemorySegmentPool(WORKLOADS[row].result_bytes * chunk + 65536, 6),
+            arena=SharedMemorySegmentPool(result_bytes + 65536, 6) if result_bytes else None,
         )
         for worker in range(WORKERS)
     ]
@@ -218,6 +188,13 @@ def spdl(row: str, chunk: int, count: int) -> Passes:
         for iterator in iterators:
             next(iterator, None)
 
+    return in_turn
+
+
+def spdl(row: str, chunk: int, count: int) -> Passes:
+    make, length, flatten = _in_chunks(row, chunk, count)
+    result_bytes = WORKLOADS[row].result_bytes
+    in_turn = spdl_pool(make, length, result_bytes * chunk if result_bytes >= 1000 else None)
     yield lambda: flatten(in_turn())
 
 

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from headrace.nodes import Loader
 
+from .pipelines.photos import write_photos
 from .timing import Measurement, alternate, show
 
 
@@ -32,17 +33,6 @@ class Photos:
 
 class Rows(TensorDataset):
     """A class of the user's own, from which `Loader` too must fetch row by row."""
-
-
-def write_photos(folder: str) -> list[Path]:
-    """Smooth shapes with grain, which compress about as well as photographs."""
-    rng = np.random.default_rng(0)
-    paths = [Path(folder, f"{number}.jpg") for number in range(32)]
-    for path in paths:
-        shapes = Image.fromarray(rng.integers(30, 225, (24, 32, 3), np.uint8)).resize((500, 375))
-        pixels = np.asarray(shapes) + rng.normal(0, 10, (375, 500, 1))
-        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(path, quality=90)
-    return paths
 
 
 def epoch(loader: Loader | DataLoader) -> Measurement:
@@ -80,7 +70,13 @@ def compare(row: str, dataset: object, batch_size: int, workers: int, repeats: i
 def main(repeats: int) -> None:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
-        compare("JPEG files, batches of 32", Photos(write_photos(folder), 1024), 32, 2, repeats)
+        compare(
+            "JPEG files, batches of 32",
+            Photos(write_photos(Path(folder), 32, [(500, 375)]), 1024),
+            32,
+            2,
+            repeats,
+        )
     tensors = torch.rand(30_000, 20), torch.arange(30_000)
     for kind in TensorDataset, Rows:
         for workers in 2, 0:

@@ -27,10 +27,9 @@ _BLOCKS = {
     "tiny": (20_000, 100_000),
     "cpu": (50, 125),
     "uneven": (50, 125),
-    "stages": (1, 4),
 }
 """The numbers of items in a block that are tried for Ray Data."""
-_SHARES = {"image": 5, "big": 2, "tiny": 2, "stages": 2}
+_SHARES = {"image": 5, "big": 2, "tiny": 2}
 """By how much a row is shortened, so that a pass of Ray Data's takes seconds."""
 
 
@@ -41,7 +40,7 @@ def _columns(row: str, block: dict[str, Any]) -> Any:
     items = [WORKLOADS[row].make(index) for index in block["id"].tolist()]
     if row == "tiny":
         return pyarrow.Table.from_pylist(items)
-    return {"item": items[0][None] if len(items) == 1 and row in ("big", "stages") else np.array(items)}
+    return {"item": items[0][None] if len(items) == 1 and row == "big" else np.array(items)}
 
 
 def _ray_data(row: str, block: int, count: int) -> Iterator[Any]:
@@ -94,8 +93,7 @@ def _compare(row: str, executor: str, repeats: int) -> None:
         "Headrace": functools.partial(_headrace, row, count, executor),
         f"Ray Data, blocks of {best}": functools.partial(warm, best),
     }
-    unit = "batches/s" if row == "stages" else "items/s"
-    show(row + (", across hosts" if executor == "ray" else ""), unit, alternate(both, repeats))
+    show(row + (", across hosts" if executor == "ray" else ""), "items/s", alternate(both, repeats))
 
 
 @contextlib.contextmanager

@@ -22,10 +22,6 @@ _OTHERS = {
     "big": {"headrace_in_place": "Headrace, empty and borrowed"},
     "cpu": {"one_process": "one process"},
     "uneven": {"one_process": "one process"},
-    "stages": {
-        "headrace_fused": "Headrace, with Fuse",
-        "headrace_whole": "Headrace, with the peers' function",
-    },
 }
 _PASS_S = 2.0
 _CHECKED_SHARE = 10
@@ -64,7 +60,7 @@ def throughput(row: str, repeats: int) -> None:
             return rate, digest if count == workload.count else None
 
         contenders[label + (f", chunks of {chunk}" if chunk > 1 else "")] = measure
-    show(row, "batches/s" if row == "stages" else "items/s", alternate(contenders, repeats))
+    show(row, "items/s", alternate(contenders, repeats))
 
 
 def start(repeats: int) -> None:

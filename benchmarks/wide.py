@@ -28,6 +28,7 @@ import psutil
 from headrace.engine import Carrier, Flow, Graph
 from headrace.nodes import Batch, Filter, FlatMap, Fuse, Map, Scan, Shuffle, Source
 
+from .pipelines.many_cores import single_processes
 from .timing import Measurement, alternate
 from .workloads import cpu, image, tiny
 
@@ -244,19 +245,12 @@ def _command(repeats: int, count: int = 2_000_000) -> str:
     return f"{count / command_s:>12,.0f}/s {call_s / command_s:>6.2f}x run() in a program that has started"
 
 
-def _processes(carrier: Carrier[Any]) -> dict[str, list[psutil.Process]]:
-    nodes = {name: list(map(psutil.Process, pids)) for name, pids in carrier.pids().items()}
-    return {"router": [nodes["Source"][0].parent()], **nodes, "caller": [psutil.Process()]}
-
-
 def _tenfold(build: Callable[[int], Flow[Any]], count: int, repeats: int) -> str:
     def measure(count: int) -> tuple[float, int]:
         with Carrier(build(count)) as carrier:
             next(iter(carrier))
             elapsed_s, _ = _time(carrier.__iter__)
-            others = [
-                each for name, group in _processes(carrier).items() if name != "caller" for each in group
-            ]
+            others = psutil.Process().children(recursive=True)
             return elapsed_s, sum(process.memory_full_info().pss for process in others)
 
     (small_s, small_bytes), (large_s, large_bytes) = measure(count), measure(10 * count)
@@ -271,7 +265,7 @@ def _limits(flow: Flow[Any], count: int, repeats: int) -> str:
 
     with Carrier(flow) as carrier:
         _warm_up(carrier)
-        single = {name: group[0] for name, group in _processes(carrier).items() if len(group) == 1}
+        single = single_processes(carrier)
         before = {name: cpu_s(process) for name, process in single.items()}
         elapsed_s, _ = _time(carrier.__iter__)
         rates = {name: count / (cpu_s(process) - before[name]) for name, process in single.items()}
@@ -301,7 +295,6 @@ CASES: dict[str, Callable[[int], str]] = {
     "item: list of 512 numbers": _mapped(tokens, 10_000),
     "item: dict of 50 arrays": _mapped(features, 1000),
     "chain: 2 nodes": _chain(2, 300_000),
-    "chain: 5 nodes": _chain(5, 150_000),
     "chain: 20 nodes": _chain(20, 40_000),
     "chain: 20 steps in a Fuse": _chain(20, 100_000, fused=True),
     **{f"workers: {n}, tiny": _mapped(tiny, 400_000, n) for n in (1, 8, 64)},

@@ -9,7 +9,6 @@ import numpy as np
 
 IMAGE = (3, 224, 224)
 BIG = (4 << 20,)
-BATCH = 32
 
 
 def image(index: int) -> Any:
@@ -40,26 +39,6 @@ def uneven(index: int) -> int:
     """One item in 50 costs 100 times more. Which ones follows no pattern that a round robin could fit."""
     heavy = index % 50 == (index // 50 * 2654435761 >> 8) % 50
     return _spin(index, 1_400_000 if heavy else 14_000)
-
-
-def centre(array: Any) -> Any:
-    return array - 128
-
-
-def scale(array: Any) -> Any:
-    return array * 0.5
-
-
-def all_stages(index: int) -> Any:
-    return scale(centre(image(index)))
-
-
-def stage_batch(number: int) -> Any:
-    """A whole batch at once, for the peers that have no collating of their own."""
-    batch = np.empty((BATCH, *IMAGE), np.float32)
-    for row in range(BATCH):
-        batch[row] = all_stages(number * BATCH + row)
-    return batch
 
 
 def _sum_arrays(results: Any) -> float:
@@ -93,5 +72,4 @@ WORKLOADS = {
     "tiny": Workload(tiny, 4_000_000, _sum_dicts, 100, (1000, 4000, 16_000)),
     "cpu": Workload(cpu, 4000, sum, 100, (8, 32)),
     "uneven": Workload(uneven, 6000, sum, 100, (2, 16)),
-    "stages": Workload(stage_batch, 160, _sum_arrays, BATCH * 602_112, (1,)),
 }
