@@ -24,6 +24,7 @@ from .graph.given import state_holders, values_read
 from .graph.node import (
     SKIP,
     Chain,
+    Chaining,
     Context,
     EndOfStream,
     Event,
@@ -38,6 +39,7 @@ from .graph.node import (
     current_context,
     is_plain_transform,
     item_id,
+    items_of,
     outputs_of,
 )
 from .graph.options import NodeOptions, Options, check_count
@@ -54,6 +56,7 @@ __all__ = [
     "SKIP",
     "Carrier",
     "Chain",
+    "Chaining",
     "Code",
     "Context",
     "DeadLetter",
@@ -95,6 +98,7 @@ __all__ = [
     "empty",
     "is_plain_transform",
     "item_id",
+    "items_of",
     "letter_files",
     "outputs_of",
     "read_checkpoint",

@@ -51,6 +51,7 @@ class Carrier[Out]:
     """
 
     _may_save = True
+    _chains_inline = False
 
     def __init__(
         self,
@@ -59,6 +60,7 @@ class Carrier[Out]:
         memory: int | None = None,
         initializer: Callable[[], object] | None = None,
         inline: bool = False,
+        chain: bool = True,
         progress: bool = False,
         trace: str | os.PathLike[str] | None = None,
         report: str | os.PathLike[str] | None = None,
@@ -77,7 +79,8 @@ class Carrier[Out]:
         if max_errors is not None:
             check_count("Carrier", "max_errors", max_errors, least=0)
         self._job = Job(secrets.token_hex(8), checkpointed=checkpoint is not None)
-        self._plan, self._steps = make_plan(flows, self._job, memory, max_errors)
+        chain = chain and executor == "local" and (self._chains_inline or not inline)
+        self._plan, self._steps = make_plan(flows, self._job, memory, max_errors, chain)
         if checkpoint is not None:
             self._refuse_message_nodes("checkpoint=")
         if checkpoint is not None and not all(
@@ -181,9 +184,15 @@ class Carrier[Out]:
             raise
         if not self._entered or self._job.checkpointed:
             self._stop(report=True)
-        elapsed_s, resumed = time.monotonic() - began, self._job.resumed
+        elapsed_s, resumed, sample = time.monotonic() - began, self._job.resumed, self._sample()
         return Report(
-            self.stats(), self.dead_letters, elapsed_s, resumed, already_finished, self.bottleneck()
+            sample.nodes,
+            self.dead_letters,
+            elapsed_s,
+            resumed,
+            already_finished,
+            self.bottleneck(),
+            sample.restarts,
         )
 
     @property
@@ -208,7 +217,7 @@ class Carrier[Out]:
         return "The carrier is not running."
 
     def pids(self) -> dict[str, list[int]]:
-        """The live processes of each node. Any thread may ask."""
+        """The live processes that run each node. The nodes of a chain have the same. Any thread may ask."""
         if self._entered and self._live is None and not self._job.checkpointed:
             with self._lock:
                 if not self._closed:

@@ -112,6 +112,13 @@ def usage(pid: int) -> tuple[float, int]:
     return 0.0, 0
 
 
+def queued_s() -> float:
+    """How long this thread has been ready to run but had no core, or 0 where the system does not tell."""
+    with contextlib.suppress(OSError), open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
+        return int(file.read(128).split()[1]) / 1e9
+    return 0.0
+
+
 def memory_bytes(root: Path = _ROOT) -> int:
     """The memory that this process may use: the machine's, or the least limit of any cgroup above it."""
     limits = _cgroup_numbers(root, "memory", ["memory.max"], ["memory.limit_in_bytes"])

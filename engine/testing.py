@@ -20,6 +20,8 @@ from .runtimes.simulation import Simulation
 class SimulatedCarrier[Out](Carrier[Out]):
     """A carrier whose router and interceptors run in the calling thread, under a `Simulation`."""
 
+    _chains_inline = True
+
     def __init__(
         self,
         *flows: Flow[Out] | Graph,

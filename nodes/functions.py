@@ -9,6 +9,7 @@ from typing import Any, Self, Unpack
 
 from headrace.engine import (
     SKIP,
+    Chaining,
     Context,
     GraphError,
     Node,
@@ -86,6 +87,12 @@ class Calling[In, Out](Node[In, Out]):
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
+    def _follows_as(self, kind: type) -> Chaining:
+        """A subclass or a `Setup` may hold what a move to another process would lose."""
+        if type(self) is not kind or isinstance(self.fn, Setup):
+            return Chaining.NONE
+        return Chaining.FOLLOWS | Chaining.NEEDS_POSITION if self._rng else Chaining.FOLLOWS
+
     def default_name(self) -> str:
         fn = self.fn.factory if isinstance(self.fn, Setup) else getattr(self.fn, "func", self.fn)
         name = getattr(fn, "__name__", type(fn).__name__)
@@ -118,6 +125,10 @@ class Map[In, Out](Calling[In, Out], Transform[In, Out]):
     def __init__(self, fn: Callable[..., Out], *, rng: bool = False, **options: Unpack[NodeOptions]) -> None:
         super().__init__(fn, rng=rng, **options)
 
+    @property
+    def chaining(self) -> Chaining:  # type: ignore[override]
+        return self._follows_as(Map) | (Chaining.ONE_FOR_ONE if type(self) is Map else Chaining.NONE)
+
     def open(self, ctx: Context) -> None:
         super().open(ctx)
         self.apply = self.call  # type: ignore[method-assign]  # spares a call for each item
@@ -128,6 +139,10 @@ class Map[In, Out](Calling[In, Out], Transform[In, Out]):
 
 class Filter[In](Calling[In, In], Transform[In, In]):
     """Keeps the items for which `fn(item)` is true."""
+
+    @property
+    def chaining(self) -> Chaining:  # type: ignore[override]
+        return self._follows_as(Filter)
 
     def apply(self, item: In) -> In:
         if self.is_async:

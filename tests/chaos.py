@@ -62,7 +62,7 @@ def killing(carrier: Carrier[int], draw: random.Random) -> Iterator[None]:
 
 
 def _restarts(carrier: Carrier[int]) -> int:
-    return sum(node.restarts for node in carrier.stats().values())
+    return carrier._sample().restarts  # a restart also counts for each node that shares the process
 
 
 def _cases(seed: int, items: int) -> Iterator[tuple]:

@@ -135,6 +135,44 @@ class Split(Node[int, object]):
         yield To("high", item // 100)
 
 
+class Spread(Node[int, int]):
+    """Like a parser, it may lead a chain although it has any number of outputs for an input."""
+
+    stateless = deterministic = True
+    draws_random = False
+
+    def process(self, item: int) -> Iterator[object]:
+        yield Many(range(item, item + item % 7))
+        yield from expand(fussy(item))
+
+
+def _spread_out(x: int) -> Iterator[int]:
+    yield from range(x, x + x % 7)
+    yield from expand(x) if x % 29 != 11 else ()
+
+
+def as_row(x: int) -> dict[str, object]:
+    return {"x": x, "parts": [x]}
+
+
+def from_row(row: dict[str, object]) -> int:
+    row["parts"].append(1)
+    return sum(row["parts"]) % MODULUS
+
+
+def _followers(n: int, workers: int) -> tuple[list[Node], Callable[[Iterable[int]], Iterable[int]]]:
+    """Some steps that may follow, picked by `n`, and the same as one plain function."""
+    choices = [[(Map, scramble)], [(Filter, is_kept)], [(Map, as_row), (Map, from_row)]]
+    picked = [step for digit in np.base_repr(n % 81, 3) for step in choices[int(digit)]]
+
+    def plain(items):
+        for kind, function in picked:
+            items = (map if kind is Map else filter)(function, items)
+        return items
+
+    return [kind(function, workers=workers) for kind, function in picked], plain
+
+
 def _scan(items: Iterable[int], key: Callable[[int], int]) -> Iterator[int]:
     totals: dict[int, int] = {}
     for x in items:
@@ -190,6 +228,20 @@ class _Builder:
 
     def _map(self, g, n, inner):
         return Graph(g.flow | Map(scramble, **self._options()), lambda: map(scramble, g.plain()))
+
+    def _chain(self, g, n, inner):
+        workers = next(self._tunings).workers
+        followers, plain = _followers(n, workers)
+        head = Map(fussy, on_error="skip", retries=self._variant(2), workers=workers)
+        flow = functools.reduce(operator.or_, followers, g.flow | head)
+        return Graph(flow, lambda: plain(x for x in g.plain() if x % 29 != 11))
+
+    def _spread(self, g, n, inner):
+        workers = next(self._tunings).workers
+        followers, plain = _followers(n, workers)
+        head = Spread(on_error="skip", retries=self._variant(2), workers=workers)
+        flow = functools.reduce(operator.or_, followers, g.flow | head)
+        return Graph(flow, lambda: plain(y for x in g.plain() for y in _spread_out(x)))
 
     def _frames(self, g, n, inner):
         return Graph(g.flow | ByFrames(**self._options()), lambda: map(scramble, g.plain()))

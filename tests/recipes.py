@@ -10,7 +10,21 @@ from hypothesis import strategies as st
 LOOP_BODY = ("map", "frames", "awaited", "threads", "arrays", "loop")
 """The kinds of step that give one output for each input, keep no state, and keep its remainder by 4 or clear it."""
 ONE_FOR_ONE = (*LOOP_BODY, "scan", "keyed_scan", "ports", "diamond")
-SOUND = (*ONE_FOR_ONE, "filter", "expand", "batch", "take", "dedup", "skip", "fuse", "zip", "unordered")
+CHAINS = ("chain", "spread")
+"""The kinds of step that are several nodes which may share a process."""
+SOUND = (
+    *ONE_FOR_ONE,
+    *CHAINS,
+    "filter",
+    "expand",
+    "batch",
+    "take",
+    "dedup",
+    "skip",
+    "fuse",
+    "zip",
+    "unordered",
+)
 FAILING = ("fail",)
 """The step that ends the epoch with `Planted`."""
 FAULTY = ("fault",)

@@ -72,9 +72,8 @@ def gated(flow, gate):
 def kill_and_await_restarts(carrier, names):
     before = carrier.stats()
     pids = wait_until(lambda: _all_up(carrier, names), "all interceptors to be up")
-    for name in names:
-        for pid in pids[name]:
-            os.kill(pid, signal.SIGKILL)
+    for pid in {pid for name in names for pid in pids[name]}:
+        os.kill(pid, signal.SIGKILL)
     wait_until(
         lambda: all(carrier.stats()[n].restarts >= before[n].restarts + len(pids[n]) for n in names),
         "the restarts",

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import itertools
 import os
 import pickle
 import random
@@ -9,19 +10,19 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from graphs import Planted, build, outcome
+from graphs import Planted, Spread, build, deadly, is_kept, outcome
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
-from recipes import FAILING, FAULTY, SOUND, Recipe, Step, Tuning, recipes, tunings
+from recipes import CHAINS, FAILING, FAULTY, SOUND, Recipe, Step, Tuning, recipes, tunings
 
-from headrace.engine import HeadraceError
+from headrace.engine import HeadraceError, WorkerDied
 from headrace.engine.protocol.messages import Progress
 from headrace.engine.runtimes.simulation import JobKilled
 from headrace.engine.scheduler import cuts, stage, tasks
 from headrace.engine.testing import SimulatedCarrier
-from headrace.engine.worker import replay
-from headrace.nodes import WriteJsonl
+from headrace.engine.worker import outbox, replay
+from headrace.nodes import Filter, Map, Source, WriteJsonl
 from headrace.nodes.sinks import publisher
 
 seeds = st.integers(0, 2**32)
@@ -38,6 +39,62 @@ def test_a_random_graph_equals_its_plain_loop_in_every_epoch(recipe, tuning, sch
     with SimulatedCarrier(graph.flow, **options, seed=1) as carrier:
         for _ in range(2):
             assert outcome(carrier) == outcome(graph.plain())
+
+
+def positions(carrier):
+    return [stage.position for stage in carrier.simulation.router.stages if stage.spec.inlets]
+
+
+@given(
+    recipe=recipes((*CHAINS, "map", "filter", "arrays", "keyed_scan"), most_steps=3),
+    tuning=tunings,
+    schedule=seeds,
+    legs=st.lists(st.tuples(st.booleans(), st.integers(0, 30), st.integers(0, 20)), max_size=3),
+)
+def test_chained_and_unchained_runs_resume_each_other_and_equal_the_plain_loop(
+    recipe, tuning, schedule, legs
+):
+    """Each leg chains or not, takes so many items, and has so many crashes. The last one runs to the end."""
+    graph, draw, seen, state = build(recipe, tuning), random.Random(schedule), [], None
+    expected, options = list(graph.plain()), {"draw": draw, "max_errors": None, "seed": 1}
+    for chain, count, crashes in [*legs, (True, None, 20)]:
+        with SimulatedCarrier(graph.flow, chain=chain, crashes=crashes, **options) as carrier:
+            if state is not None:
+                carrier.load_state_dict(state)
+            seen += itertools.islice(
+                carrier, None if count is None else min(count, len(expected) - len(seen))
+            )
+            state = pickle.loads(pickle.dumps(carrier.state_dict()))
+    assert seen == expected
+    with SimulatedCarrier(graph.flow, chain=False, **options) as apart:
+        assert list(apart) == expected
+        assert positions(carrier) == positions(apart)
+
+
+def test_a_follower_that_drops_items_at_random_loses_and_repeats_none_in_a_replay():
+    flow = Source(range(60)) | Spread(on_error="skip", workers=2)
+    every = list(SimulatedCarrier(flow, draw=random.Random(0)))
+    flow = flow | Filter(lambda _: random.random() < 0.5, workers=2)
+    for schedule in range(30):
+        with SimulatedCarrier(flow, draw=random.Random(schedule), crashes=20) as carrier:
+            carrier.pids()
+            carrier.simulation.router.chains.want([2], [2])
+            kept, rest, counts = list(carrier), iter(every), carrier.stats()["Filter"]
+        assert all(x in rest for x in kept)
+        assert (counts.items_in, counts.items_out) == (len(every), len(kept))
+
+
+def test_an_item_that_kills_a_follower_is_found_among_the_outputs_of_one_input():
+    flow = Source(range(20, 60)) | Spread(on_error="skip") | Filter(is_kept) | Map(lambda x: deadly(x + 1))
+    for schedule in range(10):
+        seen = []
+        with SimulatedCarrier(flow, draw=random.Random(schedule)) as carrier:
+            carrier.pids()
+            carrier.simulation.router.chains.want([2, 3], [2, 3])
+            with pytest.raises(WorkerDied, match="node 'Map' was killed by SIGSEGV"):
+                seen.extend(carrier)
+        every = (x + 1 for x in SimulatedCarrier(flow.origin().inputs[0], draw=random.Random(0)))
+        assert seen == list(itertools.takewhile(lambda x: x != 36, every))
 
 
 def test_a_transform_that_crashes_inside_a_frame_repeats_no_output():
@@ -194,6 +251,10 @@ def a_cut_forgets_the_marks(patch):
     patch.setattr(cuts, "Progress", lambda *_: Progress())
 
 
+def a_chain_forgets_what_it_dropped(patch):
+    patch.setattr(outbox.Outbox, "_take_drops", lambda self, count, ended: self.drops.clear())
+
+
 def keyed_outputs_pass_the_slowest_worker(patch):
     frontier = tasks.Task._frontier
     patch.setattr(tasks.Task, "_frontier", lambda self, part: min(self.size, frontier(self, part) + 3))
@@ -205,6 +266,7 @@ def keyed_outputs_pass_the_slowest_worker(patch):
         replay_drops_nothing,
         input_is_let_go_before_the_snapshot,
         a_cut_forgets_the_marks,
+        a_chain_forgets_what_it_dropped,
         keyed_outputs_pass_the_slowest_worker,
     ],
 )

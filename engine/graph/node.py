@@ -16,7 +16,7 @@ import enum
 import os
 import uuid
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self, Unpack
 
@@ -62,6 +62,20 @@ class Reject:
 
     item: Any
     error: Exception
+
+
+class Chaining(enum.Flag):
+    """What a stateless kind tells the planner about sharing a process with the nodes beside it."""
+
+    NONE = 0
+    FOLLOWS = enum.auto()
+    """It is a `Transform` that holds nothing but its function, so it may move into its writer's processes."""
+    ONE_FOR_ONE = enum.auto()
+    """It never drops an item."""
+    NEEDS_POSITION = enum.auto()
+    """It reads `ctx.position`."""
+    ANY_WORKERS = enum.auto()
+    """It runs none of the user's code and was given no `workers`, so it may take those of the step after it."""
 
 
 @dataclass(frozen=True)
@@ -136,6 +150,8 @@ class Context:
     read_past: Callable[[Iterable[object], int], None] = field(default=lambda *_: None, repr=False)
     """For `restore` in a source that starts over: take the first so many of these outputs, which must be those that
     the snapshot covers. Raises `ReplayError` if they are fewer, or others."""
+    at_work: Callable[[], Context] | None = field(default=None, repr=False)
+    """Gives the context of the node that is running now, of those that share this one's process."""
 
     @property
     def position(self) -> int:
@@ -154,13 +170,17 @@ current_position: contextvars.ContextVar[int] = contextvars.ContextVar("headrace
 """Set for a concurrent call only."""
 
 
+def running_context() -> Context | None:
+    ctx = current_context.get(None)
+    return ctx if ctx is None or ctx.at_work is None else ctx.at_work()
+
+
 def item_id() -> str:
     """Inside a step: a UUID for this node's work on the item in hand, as an idempotency key.
 
     It is the same on every retry, replay and resume, and differs between items, nodes, epochs and jobs.
     """
-    ctx = current_context.get(None)
-    if ctx is None:
+    if (ctx := running_context()) is None:
         raise HeadraceError("item_id() can only be called inside a step")
     if ctx.unrepeatable is not None:
         raise HeadraceError(f"item_id() cannot tell the items of node {ctx.name!r} apart: {ctx.unrepeatable}")
@@ -195,6 +215,10 @@ class Node[In, Out]:
     runs_in_caller: Literal["never", "if unpicklable", "always"] = "never"
     shared_folders: tuple[os.PathLike[str], ...] = ()
     """Folders that all hosts of a cluster must see. They exist once `claim` is held."""
+    chaining: Chaining = Chaining.NONE
+    input_encoder: Callable[[Any], Any] | None = None
+    """A part of its work that its writer's workers may do for it. It takes an item in either form, and gives it
+    the same result. The function neither fails nor changes or keeps the item."""
     node_options: Options = Options()
 
     def __init__(self, **options: Unpack[NodeOptions]) -> None:
@@ -304,6 +328,16 @@ def is_plain_transform(node: Node[Any, Any]) -> bool:
 def defines(node: Node[Any, Any], method: str) -> bool:
     """Whether the node's kind overrides one of the optional methods."""
     return getattr(type(node), method) is not getattr(Node, method)
+
+
+def items_of(outputs: Iterable[Any]) -> Iterator[Any]:
+    """The items in these outputs, whatever their ports. A `Reject` stays as it is."""
+    for output in outputs:
+        item = output.item if type(output) is To else output
+        if type(item) is Many:
+            yield from item.items
+        elif item is not SKIP:
+            yield item
 
 
 def outputs_of[T](result: Iterable[T] | None) -> Iterable[T]:

@@ -33,7 +33,8 @@ def _activity(stage: Stage, replica: Replica) -> int:
         return FINISHED
     if replica.region is None:
         return STARTING
-    wanted = stage.spec.is_end or any(edge.hungry for edge in stage.outlets)
+    tail = [stage, *stage.followers][-1]
+    wanted = tail.spec.is_end or any(edge.hungry for edge in tail.outlets)
     lacks_input = not all(edge.queued for edge in stage.intake.edges)
     return STARVED if lacks_input and wanted and replica.has_room() else BLOCKED
 
@@ -42,15 +43,16 @@ def counts(router: Router) -> dict[str, NodeStats]:
     """The statistics that need no sampling."""
     stats = {}
     for number, spec in enumerate(router.plan.specs):
-        replicas = [replica for replica in router.replicas[number] if not replica.dormant]
-        unread = sum(replica.unread_bytes for replica in replicas)
-        live = sum(replica.region.live_bytes for replica in replicas if replica.region)
+        replicas, chain = router.workers_of(number), router.chains.members[number]
+        unread = sum(replica.unread_bytes for replica in router.replicas[number])
+        live = sum(replica.region.live_bytes for replica in router.replicas[number] if replica.region)
         stats[spec.name] = NodeStats(
             workers=len(replicas),
             is_source=not spec.inlets,
             hosts=tuple(replica.host for replica in replicas if replica.host),
             total=None if spec.inlets else spec.limit,
             queued=sum(edge.queued for edge in router.stages[number].intake.edges) if router.stages else 0,
+            chain=tuple(router.plan.specs[member].name for member in chain if len(chain) > 1),
             unread_bytes=unread,
             kept_bytes=max(0, live - unread),
             **dataclasses.asdict(router.counts[number]),
@@ -80,7 +82,7 @@ class Meter:
     def __init__(self, router: Router) -> None:
         self._router = router
         self._times = {replica: [0.0] * (FINISHED + 1) for each in router.replicas for replica in each}
-        self._cpu_s = dict.fromkeys(self._times, 0.0)
+        self._cpu_s = [0.0] * len(router.replicas)
         self._cpu_seen: dict[Replica, tuple[int, float]] = {}
         self._running_s = 0.0
         self._since = time.monotonic()
@@ -91,14 +93,15 @@ class Meter:
         elapsed_s, self._since = now - self._since, now
         self._running_s += elapsed_s if doing else 0.0
         for replica, activity in doing:
-            self._times[replica][activity] += elapsed_s
+            for twin in self._router.twins_of(replica):
+                self._times[twin][activity] += elapsed_s
 
     def sample(self, seen: Mapping[Replica, Vitals]) -> Sample:
         router, specs = self._router, self._router.plan.specs
         names = [*(spec.name for spec in specs), CALLER]
         times = {
-            name: [tuple(self._times[replica]) for replica in replicas if not replica.dormant]
-            for name, replicas in zip(names, router.replicas, strict=True)
+            name: [tuple(self._times[replica]) for replica in replicas[: len(router.workers_of(number))]]
+            for number, (name, replicas) in enumerate(zip(names, router.replicas, strict=True))
         }
         stages = router.stages[: len(specs)]
         done = fractions(specs, [_input_of(stage) for stage in stages]) if stages else [None] * len(specs)
@@ -115,13 +118,17 @@ class Meter:
                 blocked=share[BLOCKED],
                 fill=max(map(_fill, stages[number].intake.edges), default=0.0) if stages else 0.0,
                 private_bytes=sum(seen[each].private_bytes for each in replicas if each in seen),
-                cpu_s=sum(self._cpu_s[replica] for replica in replicas),
+                cpu_s=self._cpu_s[number],
             )
-        return Sample(nodes, times, self._running_s)
+        return Sample(nodes, times, self._running_s, router.restarts)
 
     def _note_cpu(self, replica: Replica, vitals: Vitals) -> None:
         seen_pid, seen_s = self._cpu_seen.get(replica, (vitals.pid, 0.0))
-        self._cpu_s[replica] += max(0.0, vitals.cpu_s - (seen_s if seen_pid == vitals.pid else 0.0))
+        gained_s = max(0.0, vitals.cpu_s - (seen_s if seen_pid == vitals.pid else 0.0))
+        chain = [twin.stage for twin in self._router.twins_of(replica)]
+        busy_s = [self._router.counts[number].busy_s or 1e-9 for number in chain]
+        for number, its_busy_s in zip(chain, busy_s, strict=True):
+            self._cpu_s[number] += gained_s * its_busy_s / sum(busy_s)
         self._cpu_seen[replica] = vitals.pid, vitals.cpu_s
 
 

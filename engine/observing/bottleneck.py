@@ -42,7 +42,10 @@ def explain(plan: Plan, now: Sample, then: Sample | None = None) -> Verdict:
     cpus = {
         n: (node.cpu_s - (then.nodes[n].cpu_s if then else 0)) / elapsed_s for n, node in now.nodes.items()
     }
-    computing = cpus[name] / (busy * now.nodes[name].workers) if now.nodes[name].private_bytes else 1.0
+    chain = now.nodes[name].chain or (name,)
+    in_process = now.nodes[chain[0]].private_bytes > 0
+    computing = sum(map(cpus.__getitem__, chain)) / (busy * now.nodes[name].workers) if in_process else 1.0
+    name = max(chain, key=lambda n: now.nodes[n].busy_s - (then.nodes[n].busy_s if then else 0))
     advice = _advice(next(spec for spec in plan.specs if spec.name == name), computing, sum(cpus.values()))
     return Verdict(name, f"The bottleneck is {name!r}, busy {busy:.0%} of the time. {advice}".strip())
 

@@ -64,7 +64,7 @@ def sight(
         if replica.dormant:
             continue
         spec, at_work = router.plan.specs[replica.stage], is_at_work(replica)
-        pid, position, _, _, stacks = seen.get(
+        pid, position, _, _, stacks, step = seen.get(
             replica, Vitals(0, arena.heartbeat(replica.heartbeat)[POSITION], 0, 0)
         )
         text, columns = _DOING.get(doing.get(replica, BUSY), "is idle"), []
@@ -83,7 +83,10 @@ def sight(
                     columns = [column.unleased()[index : index + 1] for column in subtask.columns]
         held += columns
         selections = tuple(column.selection() for column in columns)
-        label = spec.label(replica.index)
+        chain = [router.plan.specs[twin.stage].name for twin in router.twins_of(replica)]
+        label = spec.label(replica.index) + "".join(f", then {name!r}" for name in chain[1:])
+        if columns and 0 < step < len(chain):
+            text = f"is in {chain[step]!r}, {text.removeprefix('is ')} of {spec.name!r}"
         sightings.append(
             Sighting(replica.stage, label, pid, text, at_work, selections, stacks if at_work else "")
         )

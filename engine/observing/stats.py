@@ -57,6 +57,8 @@ class NodeStats:
     """On a cluster: the Ray node id of each worker."""
     remote_bytes: int = 0
     """About how much of the node's outputs and snapshots has gone through Ray to other hosts."""
+    chain: tuple[str, ...] = ()
+    """The nodes that share its processes now, itself included, if there are others."""
 
 
 class Vitals(NamedTuple):
@@ -69,6 +71,8 @@ class Vitals(NamedTuple):
     private_bytes: int
     stacks: str = ""
     """As `faulthandler` writes them."""
+    step: int = 0
+    """Which node of its chain has the item."""
 
 
 class Sample(NamedTuple):
@@ -79,6 +83,7 @@ class Sample(NamedTuple):
     """For each node, and for the caller's loop."""
     running_s: float = 0.0
     """The time during which an epoch was under way."""
+    restarts: int = 0
 
 
 @dataclass(frozen=True)
@@ -93,7 +98,5 @@ class Report:
     """The checkpoint showed that the job had finished, so nothing was run."""
     bottleneck: str = ""
     """What limited the speed, in words."""
-
-    @property
-    def restarts(self) -> int:
-        return sum(node.restarts for node in self.nodes.values())
+    restarts: int = 0
+    """How many processes were restarted. Each node that ran in one of them counts that too."""

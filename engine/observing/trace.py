@@ -30,7 +30,7 @@ class Trace:
         self._router = router
         self._file = open(path, "wb", buffering=0)  # noqa: SIM115
         self._began_ns = time.monotonic_ns()
-        self._open: dict[Replica, tuple[_Slice, int]] = {}
+        self._open: dict[Replica, tuple[_Slice, int, list[Replica]]] = {}
         self._counted_at, self._counted = 0, [0] * len(router.plan.specs)
         self._pending: list[str] = []
         self._separator = "[\n"
@@ -74,11 +74,14 @@ class Trace:
             subtask = replica.commands[0]
             new = _COMMANDS.get(subtask.kind, "starting"), subtask.start, subtask.size
         if replica in self._open and self._open[replica][0] != new:
-            (name, start, size), since = self._open.pop(replica)
-            details = {"from": start, "items": size} if name == "work" else {}
-            self._add(replica, "X", name, ts=since, dur=now - since, args=details)
-        if new is not None:
-            self._open.setdefault(replica, (new, now))
+            (name, start, size), since, twins = self._open.pop(replica)
+            details: dict[str, Any] = {"from": start, "items": size} if name == "work" else {}
+            if len(twins) > 1:
+                details["chain"] = [self._router.plan.specs[twin.stage].name for twin in twins]
+            for twin in twins:
+                self._add(twin, "X", name, ts=since, dur=now - since, args=details)
+        if new is not None and replica not in self._open:
+            self._open[replica] = new, now, self._router.twins_of(replica)
 
     def _now(self) -> int:
         return (time.monotonic_ns() - self._began_ns) // 1000

@@ -51,6 +51,7 @@ def make_view(plan: Plan, now: Sample, then: Sample | None = None) -> View:
         unfinished = node.done is not None and (then is not None or node.done < 1)
         cells[spec.name] = {
             "node": printable(spec.name) + (f" x{node.workers}" if node.workers > 1 else ""),
+            "runs in": printable(node.chain[0]) if spec.name in node.chain[1:] else "",
             "items": f"{count:,}",
             "per s": short(gained / elapsed_s) if elapsed_s > 0 else "",
             "done": f"{int((node.done or 0) * 100)}%" if unfinished else "",

@@ -175,6 +175,10 @@ class Classes:
         _loading.classes = self
         return pickle.loads(data, buffers=buffers)
 
+    def copy(self, value: object) -> Any:
+        """The value as it would arrive in another process."""
+        return self.loads(self.dumps(value))
+
     def load_saved(self, file: BinaryIO) -> Any:
         """Slower than `loads`, for a pickle that an older Python may have made."""
         _loading.classes = self

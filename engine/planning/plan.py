@@ -6,6 +6,7 @@ from typing import Any
 
 from ..graph.node import Job, Join, Node
 from ..graph.options import Options
+from ..system import usable_cpus
 
 CALLER = "the caller"
 
@@ -50,6 +51,15 @@ class Spec:
     """The epoch is over when all such nodes have ended."""
     depth: int | None = None
     """How many orders a replica may hold, if that is not to be measured."""
+    has_frame_hook: bool = False
+    follows: bool = False
+    """It may run in its writer's processes. See `planning.chains`."""
+    starts_chained: bool = False
+    """It does so until a measurement says otherwise."""
+    keeps_positions: bool = False
+    """An item has the same position here as at every earlier node of its segment."""
+    expands: bool = False
+    """It is the first of a segment, and may give many outputs for one input."""
 
     def label(self, replica: int) -> str:
         return (f"worker {replica} of " if self.options.replicas > 1 else "") + f"node {self.name!r}"
@@ -83,16 +93,30 @@ class Plan:
     """How many times longer than usual tasks should take, because messages are dear."""
     state_folder: str | None = None
     """Where interceptors keep large snapshots: the folder of the checkpoint, if there is one."""
+    cpus: int = field(default_factory=usable_cpus)
 
-    def timing_source(self, stage: int) -> str | None:
-        """A node, this one or one before it, that makes the order of this one's input depend on timing."""
+    def followers(self, stage: int) -> list[int]:
+        """The nodes after this one in its segment, in order."""
+        chain = [stage]
+        for number, spec in enumerate(self.specs):
+            if spec.follows and spec.inlets[0].stage == chain[-1]:
+                chain.append(number)
+        return chain[1:]
+
+    def segments(self) -> list[list[int]]:
+        """The longest runs of nodes that could be one chain."""
+        firsts = sorted(spec.inlets[0].stage for spec in self.specs if spec.follows)
+        return [[first, *self.followers(first)] for first in firsts if not self.specs[first].follows]
+
+    def why_unrepeatable(self, stage: int) -> str | None:
+        """Why a position of this node may stand for another item after a resume, if it may."""
         seen, waiting = {stage}, [stage]
         while waiting:
             number = waiting.pop()
             spec = self.specs[number]
             as_they_come = spec.join is not None and spec.join.rule in ("any", "messages")
             if as_they_come or (number != stage and not spec.options.ordered):
-                return spec.name
+                return f"their order depends on timing at node {spec.name!r}; take the id before that"
             waiting += {inlet.stage for inlet in spec.inlets} - seen
             seen.update(waiting)
         return None
@@ -106,6 +130,8 @@ class Step:
     reader_keys: list[tuple[Callable[[Any], Any], int]] = field(default_factory=list)
     joins_keys: bool = False
     """It sends all keys of some reader to one group."""
+    encoder: Callable[[Any], Any] | None = None
+    """The `input_encoder` of its only reader."""
 
 
 def fractions(specs: Sequence[Spec], inputs: Sequence[tuple[int, int, bool]]) -> list[float | None]:

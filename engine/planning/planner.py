@@ -11,6 +11,7 @@ from ..graph.node import Job, Node, defines
 from ..graph.wiring import Graph
 from ..protocol.messages import DEAD_LETTER
 from ..system import memory_bytes
+from .chains import plan_chains
 from .plan import CALLER, Inlet, Plan, Spec, Step
 
 _LEAST_WINDOW_BYTES = 4096
@@ -20,7 +21,11 @@ _DEFAULT_SHARE = 4
 
 
 def make_plan(
-    pieces: Sequence[Flow[Any] | Graph], job: Job, memory: int | None, max_errors: int | None
+    pieces: Sequence[Flow[Any] | Graph],
+    job: Job,
+    memory: int | None,
+    max_errors: int | None,
+    chain: bool = False,
 ) -> tuple[Plan, list[Step]]:
     for piece in pieces:
         if not isinstance(piece, Flow | Graph):
@@ -64,6 +69,7 @@ def make_plan(
         buffers = [inlet.buffer for each in inlets for inlet in each if inlet.stage == number]
         if spec.in_waves and (len(buffers) != 1 or buffers[0] is None):
             raise GraphError(f"node {spec.name!r} works in waves, so it needs one output edge, with a buffer")
+    specs = plan_chains(specs, steps, open_ends) if chain else specs
     return Plan(specs, tuple(open_ends), job, _window_bytes(specs, memory), max_errors), steps
 
 
@@ -81,6 +87,7 @@ def _spec(step: Step, name: str, inlets: tuple[Inlet, ...], ports: list[str]) ->
         keyed=node.node_options.key is not None,
         finishes=defines(node, "finish"),
         commits=defines(node, "commit"),
+        has_frame_hook=defines(node, "process_frame"),
         limit=node.input_limit,
         state_period=node.state_period if options.key is None else 1,
         join=node.input_join,

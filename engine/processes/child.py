@@ -146,17 +146,23 @@ def _serve(launch: Launch, assignment: Assignment, arena: Arena, link: Link) -> 
             where = "in the initializer"
             _load(classes, launch.initializer)()
         where = "while loading its code"
-        step = _load(classes, launch.pickled_steps[assignment.stage])
+        interceptor = Interceptor(
+            launch.plan,
+            assignment,
+            lambda stage: _load(classes, launch.pickled_steps[stage]),
+            arena,
+            classes,
+            link.send,
+        )
     except BaseException as error:
         link.send(Broken(Failure.capture(error, name, where, classes)))
     else:
-        interceptor = Interceptor(launch.plan, assignment, step, arena, classes, link.send)
         signal.signal(INTERRUPT, functools.partial(_leave_call, arena.heartbeat(assignment.heartbeat)))
         serve(interceptor, link, Ticker(interceptor))
         interceptor.guarded(
             CLOSING,
             "at its exit",
-            lambda: wind_down(step.node, not interceptor.has_stray_calls, overlay.withdraw, inherited),
+            lambda: wind_down(interceptor.node, not interceptor.has_stray_calls, overlay.withdraw, inherited),
         )
 
 

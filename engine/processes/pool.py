@@ -18,7 +18,7 @@ import numpy.random  # noqa: F401 - loaded once, for all interceptors
 
 from .. import system
 from ..observing.stats import Vitals
-from ..protocol.heartbeat import BEATS, NO_ITEM, POSITION
+from ..protocol.heartbeat import BEATS, NO_ITEM, POSITION, STEP
 from ..protocol.messages import Assignment
 from ..scheduler.recovery import Exit
 from ..transport.arena import Arena
@@ -71,7 +71,8 @@ class ProcessPool:
             signal.signal(question, signal.SIG_IGN)
 
     def start(self, assignment: Assignment) -> None:
-        self._arena.heartbeat(assignment.heartbeat)[POSITION] = NO_ITEM
+        heartbeat = self._arena.heartbeat(assignment.heartbeat)
+        heartbeat[POSITION], heartbeat[STEP] = NO_ITEM, 0
         ours, theirs = socket.socketpair()
         log, parent = stacks.CrashLog(), os.getpid()
         if (pid := os.fork()) == 0:
@@ -118,8 +119,8 @@ class ProcessPool:
             os.waitpid(process.pid, 0)
 
     def _vitals(self, process: _Process, texts: dict[int, str]) -> Vitals:
-        position = self._arena.heartbeat(process.heartbeat)[POSITION]
-        return Vitals(process.pid, position, *system.usage(process.pid), texts.get(process.pid, ""))
+        heartbeat, text = self._arena.heartbeat(process.heartbeat), texts.get(process.pid, "")
+        return Vitals(process.pid, heartbeat[POSITION], *system.usage(process.pid), text, heartbeat[STEP])
 
     def _leave_behind(self, ours: socket.socket) -> None:
         """In a new child: close the parent's descriptors."""
@@ -176,14 +177,12 @@ class ProcessPool:
         last_words = process.log.take().strip()
         process.log.close()
         del self._processes[process.heartbeat]
-        position, lifetime_s = (
-            self._arena.heartbeat(process.heartbeat)[POSITION],
-            time.monotonic() - process.born,
-        )
+        heartbeat, lifetime_s = self._arena.heartbeat(process.heartbeat), time.monotonic() - process.born
+        position, step = heartbeat[POSITION], heartbeat[STEP]
         timed_out = process.timed_out_at == position
         self._listener.exited(
             process.heartbeat,
-            Exit(code, position, timed_out, process.dismissed, lifetime_s, last_words, process.overdue),
+            Exit(code, position, timed_out, process.dismissed, lifetime_s, last_words, process.overdue, step),
         )
 
 

@@ -21,6 +21,8 @@ from typing import Any, TextIO
 from headrace.storage import HeadraceError
 from headrace.storage.disk import status_of
 
+from ..graph.node import running_context
+
 _STDOUT, _STDERR, _RECORD, _DUMP = range(4)
 _HEADER = struct.Struct("=BQ??")
 """The kind, the sending thread, and whether this is the first and the last packet of its text."""
@@ -134,7 +136,7 @@ class _Records(logging.Handler):
         try:
             self.format(record)  # fills in `message` and `exc_text`
             fields = {**vars(record), "msg": record.message, "args": None, "exc_info": None}
-            fields["processName"] = self._node
+            fields["processName"] = self._node if (ctx := running_context()) is None else ctx.name
             # A module that adds a handler when it is imported has done so in the caller too: go on above it.
             logger, target, has_handlers = logging.getLogger(record.name), record.name, False
             while logger.parent is not None:

@@ -11,6 +11,8 @@ from ..errors import NodeError, RemoteTraceback
 from ..pickling import Classes
 
 _ENGINE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+ON_SOME_ITEM = "on an item"
+"""How a follower says where it failed. The router puts in the position."""
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 200
 _brief.maxdict = _brief.maxlist = _brief.maxtuple = 10

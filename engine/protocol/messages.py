@@ -69,6 +69,28 @@ class EpochStart(NamedTuple):
     """The position from which saved state has the node go on."""
 
 
+class Doomed(NamedTuple):
+    """An item that has killed the interceptor in a follower, which must now fail on it without being called."""
+
+    position: int
+    step: int
+    error: Exception
+
+
+class Route(NamedTuple):
+    """What becomes of a node's outputs inside its interceptor."""
+
+    depth: int = 0
+    """How many followers they go through."""
+    is_read: bool = True
+    """Whether anybody reads the outputs of the last one."""
+    doomed: Doomed | None = None
+
+
+Cost = tuple[int, float, float]
+"""A number of items, the seconds that they would have taken on a free core, and their CPU seconds."""
+
+
 class Command(NamedTuple):
     kind: int
     columns: tuple[Selection, ...] = ()
@@ -86,6 +108,7 @@ class Command(NamedTuple):
     """Run one call at a time, so that the item which kills the interceptor can be found."""
     give_backs: int = 0
     """How many `GaveBack`s the router had had from this interceptor. Work from before the last one is void."""
+    route: Route | None = None
 
 
 class Credit(NamedTuple):
@@ -132,6 +155,10 @@ class Published(NamedTuple):
     """From a keyed node with state: one for each output, so that any other set of workers can be checked."""
     state_bytes: int = 0
     """The size of a snapshot, with what of it lies in files."""
+    dropped: list[int] | None = None
+    """For each node of the chain, how many of the head's outputs ended there. `extra` counts these too."""
+    costs: list[Cost] | None = None
+    """For each node of the chain, if the command was timed."""
 
 
 class Blocked(NamedTuple):

@@ -78,8 +78,10 @@ class Control:
         )
 
     def _pids(self, seen: Seen) -> dict[str, list[int]]:
-        nodes = zip(self._router.plan.specs, self._router.replicas, strict=False)
-        return {spec.name: [seen[r].pid for r in replicas if r in seen] for spec, replicas in nodes}
+        return {
+            spec.name: [seen[replica].pid for replica in self._router.workers_of(number) if replica in seen]
+            for number, spec in enumerate(self._router.plan.specs)
+        }
 
     def _dump(self) -> None:
         from ..observing.dump import is_at_work, sight

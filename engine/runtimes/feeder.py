@@ -24,7 +24,14 @@ class Feeder(threading.Thread):
     def run(self) -> None:
         link = self._link
         with contextlib.suppress(EOFError, OSError):  # the carrier has closed
-            arguments = self._plan, link.receive_value(), self._step, self._arena, self._classes, link.send
+            arguments = (
+                self._plan,
+                link.receive_value(),
+                lambda _: self._step,
+                self._arena,
+                self._classes,
+                link.send,
+            )
             interceptor = Interceptor(*arguments, owns_generators=False, in_caller=True)
             self._serving = interceptor, (ticker := Ticker(interceptor))
             serve(interceptor, link, ticker)

@@ -117,25 +117,24 @@ class InlineSession:
         self.start(replica)
 
     def start(self, replica: Replica) -> None:
-        step = self._steps[replica.stage]
-        try:
-            node = self.copy_of(step.node)
-        except Exception as error:
-            raise GraphError(
-                f"node {self._plan.specs[replica.stage].name!r} cannot be copied: {error}"
-            ) from error
         self.live[replica] = interceptor = Interceptor(
             self._plan,
             self.router.started(replica),
-            dataclasses.replace(step, node=node),
+            self._load,
             self.arena,
             self._classes,
             self.sender(replica),
-            owns_generators=node.runs_in_caller != "always",
+            owns_generators=self._steps[replica.stage].node.runs_in_caller != "always",
             in_caller=True,
             passes=(KeyboardInterrupt,),
         )
         self._as(replica, interceptor.open)
+
+    def _load(self, stage: int) -> Step:
+        try:
+            return dataclasses.replace(self._steps[stage], node=self.copy_of(self._steps[stage].node))
+        except Exception as error:
+            raise GraphError(f"node {self._plan.specs[stage].name!r} cannot be copied: {error}") from error
 
     def copy_of(self, node: Node[Any, Any]) -> Node[Any, Any]:
         """Only state needs a copy of its own. The rest may be large, or hold what cannot be copied."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..checkpoints.checkpoint import Checkpoint
 from ..graph.node import Node
-from ..protocol.heartbeat import IDLE, NO_ITEM, POSITION
+from ..protocol.heartbeat import IDLE, NO_ITEM, POSITION, STEP
 from ..protocol.messages import GaveBack, Message, Published, Restarted
 from ..scheduler.recovery import Exit, Recovery
 from ..scheduler.replica import Replica
@@ -30,7 +30,8 @@ class Simulation(InlineSession):
     """Delays every message and every restart at will, and crashes interceptors between any two messages.
 
     A crash loses the messages that are still on their way, which is the same as having crashed before sending
-    them. The time that an order took is drawn too, so tasks come in all sizes and snapshots at all moments.
+    them. The time that an order took is drawn too, so tasks come in all sizes and snapshots at all moments. So are
+    the links of chains.
     What follows from an exit is decided by the same `Recovery` as in the supervisor.
     """
 
@@ -61,7 +62,7 @@ class Simulation(InlineSession):
 
         def send(message: Message) -> None:
             if type(message) is Published and message.outcome:
-                message = message._replace(busy_s=self.draw.choice((1e-5, 1e-5, 1e-4, 3e-3, 0.3)))
+                message = message._replace(busy_s=self.draw.choice((1e-5, 1e-5, 1e-4, 3e-3, 0.3)), costs=None)
             elif type(message) is GaveBack:
                 message = message._replace(busy_s=0.1)
             queue.append(message)
@@ -91,6 +92,9 @@ class Simulation(InlineSession):
                 self.crash(replica)
         if self.draw.random() < 0.05:
             self.router.request_snapshots()
+        for segment in (chains := self.router.chains).segments:
+            if self.draw.random() < 0.03 and chains.wanted == chains.links:
+                chains.want(segment, [number for number in segment[1:] if self.draw.random() < 0.7])
         if self.crashes_left and self.live and self.draw.random() < 0.05:
             self.crashes_left -= 1
             self.crash(self.draw.choice(list(self.live)))
@@ -124,7 +128,12 @@ class Simulation(InlineSession):
         interceptor = self.live.pop(replica)
         if code and interceptor._calls is not None:
             interceptor._calls.close()
-        if self._recovery.exited(replica, Exit(code, position)) is not None:
+        if (
+            self._recovery.exited(
+                replica, Exit(code, position, step=self.arena.heartbeat(replica.heartbeat)[STEP])
+            )
+            is not None
+        ):
             self._restarting.append(replica)
         caller = self.router.caller
         caller.mail = [
@@ -158,7 +167,7 @@ class Simulation(InlineSession):
                     interceptor.give_back()
 
         outbox.draft.items = outbox.draft.columns[0] = _Ticking(tick)
-        outbox.ends = _Ticking(tick)
+        outbox.ends, outbox.drops = _Ticking(tick), _Ticking(tick)
 
     def receive(self, timeout_s: float | None) -> list[Message]:
         """No clock is read: it is drawn when the time is up and a checkpoint is due."""

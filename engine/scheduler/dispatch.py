@@ -8,7 +8,7 @@ The exceptions, where waiting would jam the graph, are `overdraws` and `_holds_u
 import sys
 from collections.abc import Callable
 
-from ..protocol.messages import BEGIN, DEAD_LETTER, WORK, Message
+from ..protocol.messages import BEGIN, DEAD_LETTER, WORK, Message, Route
 from .edge import Edge
 from .inputs import Intake
 from .replica import Replica
@@ -31,6 +31,8 @@ class Dispatcher:
         self._replicas = replicas
         self._intake = intake
         self._inlets, self._outlets, self.open = intake.edges, intake.outlets, intake.open
+        self._route: Route | None = None
+        self._is_end = self._spec.is_end
         self._bounded = [edge for edge in self._outlets if edge.buffer is not None]
         self._sizer = sizer
         self._post = post
@@ -38,6 +40,11 @@ class Dispatcher:
         self.recycles = bool(self._spec.options.max_items or self._spec.options.max_memory)
         self.open_bytes = 0
         """The size of the open tasks' inputs, which are kept while a slow task holds up the later ones."""
+
+    def lead_to(self, tail: Intake, depth: int) -> None:
+        """From now on tasks include so many followers, and the last one's readers decide how many are wanted."""
+        self._outlets, self._is_end = tail.outlets, tail.spec.is_end
+        self._route = Route(depth, is_read=bool(tail.outlets)) if depth else None
 
     @property
     def overdraws(self) -> bool:
@@ -103,7 +110,7 @@ class Dispatcher:
             if subtask.given_before and not self._spec.stateful and not subtask.progress.extra:
                 subtask.progress = subtask.progress._replace(first=subtask.progress.done)
             replica.commands.append(subtask)
-            self._post(replica, subtask.command(replica.suspect, replica.give_backs))
+            self._post(replica, subtask.command(replica.suspect, replica.give_backs, self._route))
 
     def attend(self) -> None:
         """Give credit to the replicas that wait for it, or that should give back memory."""
@@ -146,7 +153,7 @@ class Dispatcher:
         for edge in self._outlets:
             if edge.hungry:
                 return True
-        return self._spec.is_end
+        return self._is_end
 
     def _leads(self, replica: Replica) -> bool:
         return bool(self.open and replica.commands) and replica.commands[0] in self.open[0].subtasks

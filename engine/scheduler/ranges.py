@@ -129,3 +129,6 @@ class ItemRange:
     def _indices(self) -> Indices:
         index = self.index
         return np.arange(index.start, index.stop, dtype=np.int32) if isinstance(index, range) else index
+
+
+NO_ITEMS = ItemRange((), None, range(0))

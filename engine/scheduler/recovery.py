@@ -25,6 +25,8 @@ class Exit(NamedTuple):
     last_words: str = ""
     overdue: bool = False
     """It was dismissed whatever it was doing, because its time for closing was up."""
+    step: int = 0
+    """Which node of its chain had the item."""
 
 
 class Recovery:
@@ -48,9 +50,9 @@ class Recovery:
             router.exited(replica)
             return None
         if replica.closing or exit.dismissed or (exit.timed_out and stale_command(replica)):
-            router.counts[replica.stage].recycles += 1
+            router.counts[replica.stage].recycles += replica.retiring or not replica.closing
             self.closed(replica, exit)
-            return 0.0
+            return None if replica.dormant else 0.0
         return self._died(replica, exit)
 
     def closed(self, replica: Replica, exit: Exit) -> None:
@@ -63,18 +65,23 @@ class Recovery:
         self._router.exited(replica)
 
     def _died(self, replica: Replica, exit: Exit) -> float | None:
-        router, history, spec = self._router, self._histories[replica], self._specs[replica.stage]
-        position = exit.position
+        router, history, position = self._router, self._histories[replica], exit.position
         in_hand = position if router.item_in_hand(replica, position) else None
+        chain, step = router.chains.members[replica.stage], 0 if in_hand is None else exit.step
+        spec = self._specs[chain[step]]
         death = Death(exit.code, in_hand, position == IDLE, exit.timed_out, replica.advances, exit.lifetime_s)
         cause = f"took longer than timeout={spec.options.timeout}" if exit.timed_out else death
-        text = f"{spec.label(replica.index)} {cause}" + ("" if position < 0 else f" on item {position}")
+        text = f"{spec.label(replica.index)} {cause}"
+        if position >= 0 and (not step or spec.keeps_positions):
+            text += f" on item {position}"
         details = f"\n{exit.last_words}" if exit.last_words else ""
         if self._note is not None:
             self._note(replica, text)
         restart = history.judge(death)
         if restart is not None and restart.condemn:
-            router.condemn(replica, position, (ItemTimeout if exit.timed_out else WorkerDied)(text + details))
+            router.condemn(
+                replica, position, step, (ItemTimeout if exit.timed_out else WorkerDied)(text + details)
+            )
         replica.suspect = history.is_suspect and not exit.timed_out
         router.exited(replica)
         if restart is None:
@@ -82,7 +89,9 @@ class Recovery:
                 WorkerDied(f"{text}, and has died {history.deaths} times without progress{details}")
             )
             return None
-        router.counts[replica.stage].restarts += 1
+        router.restarts += 1
+        for number in chain:
+            router.counts[number].restarts += 1
         router.post(router.caller, Restarted(f"{text}; restarting it"))
         return restart.delay_s
 

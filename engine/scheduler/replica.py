@@ -34,8 +34,8 @@ class Replica:
         """How many interceptors it has had."""
         self.suspect = False
         """Its last interceptor may have been killed by an item."""
-        self.dormant = False
-        """It has not been needed yet."""
+        self.dormant = True
+        """It is not needed, because its node has workers enough or runs in its writer's processes."""
         self.vacate()
 
     def vacate(self) -> None:
@@ -69,7 +69,7 @@ class Replica:
 
     @property
     def is_available(self) -> bool:
-        return self.region is not None and not self.retiring and not self.held_up
+        return self.region is not None and not (self.retiring or self.closing or self.held_up)
 
     def has_room(self, size: int = 1) -> bool:
         return self.unread_bytes + size <= self.window_bytes or not self.unread_bytes

@@ -7,7 +7,6 @@ messages and exits, calls `settle`, and delivers the mail.
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +23,7 @@ from ..protocol.messages import (
     Broken,
     CaughtUp,
     Commit,
+    Doomed,
     Drained,
     Ended,
     EpochStart,
@@ -36,6 +36,8 @@ from ..protocol.messages import (
 )
 from ..transport.arena import Arena
 from . import cuts
+from .balance import Balance
+from .chains import Chains
 from .cycles import Cycle, find_cycles
 from .edge import Edge, Error
 from .inputs import make_intake
@@ -46,9 +48,6 @@ from .stage import CANCELLED, ENDED, Counts, Stage
 from .stalls import cause_of_stall, stands_still
 
 _CALLER_DEPTH = 2
-_GROWTH_S = 0.05
-"""Less work than this is not worth a process."""
-_HEADROOM = 1.2
 
 
 class Router:
@@ -75,17 +74,16 @@ class Router:
             ]
             for stage, spec in enumerate(self._specs)
         ]
-        for spec, replicas in zip(self._specs, self.replicas, strict=True):
-            for replica in replicas[1:]:
-                replica.dormant = spec.grows
-        self.unborn = [replica for replica in self.interceptors() if not replica.dormant]
-        """The replicas for which the driver is to start a first interceptor."""
+        self.chains = Chains(plan, self.replicas, self.post, self.wake)
+        self.unborn = self.chains.unborn
         self.alarms: list[tuple[float, Callable[[], object]]] = []
         """What the driver is to call after so many seconds."""
         self.caller = self.replicas[-1][0]
-        self.caller.region = self._region()
+        self.caller.region, self.caller.dormant = self._region(), False
         self._sizers = [TaskSizer(plan.window_bytes, plan.stride) for _ in self._specs]
         self.counts = [Counts() for _ in self._specs]
+        self.restarts = 0
+        self._balance = Balance(plan, self.chains, self.replicas, self.counts, self._sizers)
 
         self.stages: list[Stage] = []
         self._ends: list[Stage] = []
@@ -99,6 +97,19 @@ class Router:
 
     def interceptors(self) -> list[Replica]:
         return [replica for replicas in self.replicas[:-1] for replica in replicas]
+
+    def workers_of(self, stage: int) -> list[Replica]:
+        """The replicas that run this node now. They are those of the head of its chain."""
+        return [replica for replica in self.replicas[self.chains.head_of(stage)] if not replica.dormant]
+
+    def twins_of(self, replica: Replica) -> list[Replica]:
+        """The replica itself, and the dormant one of each follower whose work it does."""
+        chain = self.chains.members[replica.stage]
+        return (
+            [self.replicas[number][replica.index] for number in chain]
+            if chain[0] == replica.stage
+            else [replica]
+        )
 
     def started(self, replica: Replica) -> Assignment:
         """A new interceptor takes the replica's place."""
@@ -118,9 +129,12 @@ class Router:
         replica.vacate()
         replica.commands.clear()
 
-    def condemn(self, replica: Replica, position: int, error: Exception) -> None:
-        """Before `exited`: have the next interceptor fail the item in hand without running it."""
-        replica.commands[0].condemn(position, error)
+    def condemn(self, replica: Replica, position: int, step: int, error: Exception) -> None:
+        """Before `exited`: have the next interceptor fail the item in hand without running this step on it."""
+        if step:
+            replica.commands[0].doomed = Doomed(position, step, error)
+        else:
+            replica.commands[0].condemn(position, error)
 
     def item_in_hand(self, replica: Replica, position: int) -> bool:
         subtask = replica.commands[0] if replica.commands else None
@@ -140,7 +154,7 @@ class Router:
             replica.held_up = True
             if not replica.commands[0].stale:
                 self.stages[replica.stage].stealing.take_back(replica, *message)
-                self._grow(replica.stage, message.busy_s)
+                self._balance.grow(replica.stage, message.busy_s)
                 self.wake(replica.stage)
         elif type(message) is Repeated:
             replica.commands[0].is_repeated = True
@@ -169,14 +183,21 @@ class Router:
     def settle(self) -> None:
         """Do all that the messages so far make possible."""
         dirty = self._dirty
-        while dirty:
-            stage, _ = dirty.popitem()
-            if stage < len(self.stages):
-                self.stages[stage].advance()
-                if (number := self.stages[stage].spec.cycle) is not None:
-                    self._cycles[number].review(self.stages)
-        if self.running:
-            self._review()
+        while True:
+            while dirty:
+                stage, _ = dirty.popitem()
+                if stage in self.chains.links:  # its head does its work
+                    self.wake(self.chains.head_of(stage))
+                if stage < len(self.stages):
+                    self.stages[stage].advance()
+                    if (number := self.stages[stage].spec.cycle) is not None:
+                        self._cycles[number].review(self.stages)
+            if self.running:
+                self.chains.review(self.stages)
+            if self.running and not dirty:
+                self._review()
+            if not dirty:
+                return
 
     def post(self, replica: Replica, message: Message) -> None:
         replica.mail.append(message)
@@ -250,17 +271,10 @@ class Router:
         if not subtask.stale:
             self.stages[replica.stage].receive(replica, subtask, message, item_range)
             if message.outcome and self._specs[replica.stage].grows:
-                self._grow(replica.stage, 0.0)
+                self._balance.grow(replica.stage, 0.0)
+            if message.costs and subtask.kind == WORK:
+                self._balance.note(replica.stage, message.costs)
         self.wake(replica.stage)
-
-    def _grow(self, stage: int, unfinished_s: float) -> None:
-        """Give a node with `workers="auto"` as large a share of the CPUs as it has of all the work so far."""
-        if self._specs[stage].grows and (busy_s := self.counts[stage].busy_s + unfinished_s) > _GROWTH_S:
-            share = busy_s / (sum(counts.busy_s for counts in self.counts) + unfinished_s)
-            for replica in self.replicas[stage][: math.ceil(len(self.replicas[stage]) * share * _HEADROOM)]:
-                if replica.dormant:
-                    replica.dormant = False
-                    self.unborn.append(replica)
 
     def _begin_epoch(self, begin: Begin) -> None:
         self.abandon()
@@ -281,6 +295,7 @@ class Router:
                 is_caller = stage.replicas[0] is self.caller
                 saved = begin.saved["caller"] if is_caller else begin.saved["nodes"][stage.spec.name]
                 cuts.load(stage, saved, region, self._arena)
+        self.chains.begin(self.stages)
         for number, stage in enumerate(self.stages):
             for replica in stage.replicas:
                 stage.brief(replica)
@@ -328,7 +343,11 @@ class Router:
                 return
         if all(stage.phase == ENDED for stage in self._ends):
             self._wind_up()
-        elif not self.paused and stands_still(self.replicas, self.stages):
+        elif (
+            not self.paused
+            and stands_still(self.replicas, self.stages)
+            and not self.chains.give_up(self.stages)
+        ):
             self._end(cause_of_stall(self.stages))
 
     def _wind_up(self) -> None:

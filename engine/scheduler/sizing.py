@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from ..protocol.messages import Cost
 from ..protocol.selections import FrameRef
 from .ranges import Frame
 from .tasks import Subtask
@@ -25,13 +26,23 @@ class TaskSizer:
     def __init__(self, window_bytes: int, stride: int = 1) -> None:
         self._task_s, self._most_items = _TASK_S * stride, _MOST_ITEMS * stride
         self._task_bytes = min(_TASK_BYTES, window_bytes // 4)
+        self._snapshot_bytes = 0
+        self._snapshot_s = 0.0
+        self.start_over()
+        self.forget_work()
+
+    def start_over(self) -> None:
+        """Forget the pace, because tasks are to include other steps from now on."""
         self.size = 1
         """How many inputs to put into the next task."""
         self.item_s: float | None = None
         self._recent_items = self._recent_bytes = 0.0
-        self._snapshot_bytes = 0
-        self._snapshot_s = 0.0
-        self.forget_work()
+        self.shares = [1.0]
+        """How the time of a task is divided among the nodes of its chain."""
+
+    def weigh(self, costs: list[Cost] | None) -> None:
+        if costs and (total_s := sum(active_s for _, active_s, _ in costs)):
+            self.shares = [active_s / total_s for _, active_s, _ in costs]
 
     @property
     def depth(self) -> int:

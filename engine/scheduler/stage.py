@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..errors import GraphError
+from ..protocol.failure import ON_SOME_ITEM, Failure
 from ..protocol.messages import (
     BEGIN,
     COMMIT,
@@ -104,6 +105,18 @@ class Stage:
         self.snapshotting = False
         self._snapshots = itertools.count()
         self._durable: list[ItemRange] = []
+        self.followers: list[Stage] = []
+        """The stages that its tasks include."""
+        self.is_held = False
+        """It takes no new input, so that its segment empties."""
+
+    def lead(self, followers: list[Stage]) -> None:
+        self.followers = followers
+        self._dispatcher.lead_to([self, *followers][-1].intake, len(followers))
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.open or self.backlog or any(edge.ranges for edge in self.intake.edges))
 
     def brief(self, replica: Replica) -> None:
         """Give a new interceptor, or one that enters this epoch, all that it has to do."""
@@ -130,7 +143,7 @@ class Stage:
         if subtask.kind == SNAPSHOT:
             subtask.snapshot, subtask.progress = item_range, Progress(digest=message.digest)
             self.sizer.snapshot_taken(message.state_bytes, message.busy_s, self._router.checkpointed)
-        elif item_range is not None or message.done > subtask.progress.done:
+        elif item_range is not None or message.done > subtask.progress.done or message.dropped:
             if subtask.kind == WORK and (
                 subtask.columns or not (subtask.event or message.outcome == STOPPED)
             ):
@@ -172,7 +185,7 @@ class Stage:
         commands = [
             subtask for replica in self.replicas if replica.blocked is None for subtask in replica.commands
         ]
-        unseated = any(replica.region is None for replica in self.replicas)
+        unseated = any(replica.region is None and not replica.dormant for replica in self.replicas)
         return (
             unseated
             or (waiting and bool(commands))
@@ -206,6 +219,9 @@ class Stage:
 
     def fail(self, error: Error) -> None:
         if self.error is None:
+            for follower in self.followers:
+                if isinstance(error, Failure) and error.node == follower.spec.name:
+                    error.where = error.where.replace(ON_SOME_ITEM, f"on item {follower.position}", 1)
             self.error = error
             self.end_outlets(error)
 
@@ -234,7 +250,9 @@ class Stage:
     def _settle(self, replica: Replica, subtask: Subtask, message: Published) -> None:
         """A part has come to its outcome for the first time."""
         subtask.outcome, subtask.error = message.outcome, message.failure
-        self.counts.busy_s += message.busy_s
+        self.sizer.weigh(message.costs)
+        for stage, share in zip((self, *self.followers), self.sizer.shares, strict=False):
+            stage.counts.busy_s += message.busy_s * share
         if subtask.kind != WORK:
             return
         if message.outcome == DONE and subtask.size:
@@ -291,8 +309,15 @@ class Stage:
         return task.ending()
 
     def _emit(self, output: Output) -> None:
-        self.counts.items_out += len(output.item_range) - len(output.letters)
-        for edge in self.outlets:
+        dropped = output.dropped or [0] * (len(self.followers) + 1)
+        count = len(output.item_range) - len(output.letters) + sum(dropped)
+        self.counts.items_out += count
+        for number, follower in enumerate(self.followers, 1):
+            follower.position += count
+            follower.counts.items_in += count
+            count -= dropped[number]
+            follower.counts.items_out += count
+        for edge in self.followers[-1].outlets if self.followers else self.outlets:
             if (item_range := output.on_port(edge.port)) is None:
                 continue
             if edge.ended:
@@ -349,6 +374,7 @@ class Stage:
                     self._snapshot()
             if (
                 self._router.paused
+                or self.is_held
                 or not self._dispatcher.wants_more()
                 or (replica := self._dispatcher.free_replica()) is None
             ):

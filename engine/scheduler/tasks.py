@@ -13,10 +13,21 @@ import numpy as np
 
 from headrace.storage import HeadraceError
 
-from ..protocol.messages import DEAD_LETTER, DONE, RUNNING, Command, EpochStart, Progress, Published, chained
+from ..protocol.messages import (
+    DEAD_LETTER,
+    DONE,
+    RUNNING,
+    Command,
+    Doomed,
+    EpochStart,
+    Progress,
+    Published,
+    Route,
+    chained,
+)
 from ..protocol.selections import Indices
 from .edge import Edge, Error
-from .ranges import ItemRange
+from .ranges import NO_ITEMS, ItemRange
 
 NOBODY = -1
 _UNBEGUN = Progress()
@@ -35,10 +46,12 @@ class Output(NamedTuple):
     progress: Progress = _UNBEGUN
     """The part's mark after these items."""
     checksums: Indices | None = None
+    dropped: list[int] | None = None
+    """For each node of the chain, how many more of the head's outputs ended there."""
 
     def on_port(self, port: int) -> ItemRange | None:
         if self.ports is None:
-            return self.item_range if port == 0 else None
+            return self.item_range if port == 0 and self.item_range is not NO_ITEMS else None
         return self.item_range[places] if len(places := np.flatnonzero(self.ports == port)) else None
 
 
@@ -62,6 +75,7 @@ class Subtask:
     given_before: bool = False
     is_repeated: bool = False
     condemned: dict[int, Exception] | None = None
+    doomed: Doomed | None = None
     outcome: int = RUNNING
     error: Error | None = None
     outputs: collections.deque[Output] = field(default_factory=collections.deque)
@@ -70,7 +84,7 @@ class Subtask:
     stale: bool = False
     """Nobody wants its outputs any more."""
 
-    def command(self, careful: bool, give_backs: int) -> Command:
+    def command(self, careful: bool, give_backs: int, route: Route | None) -> Command:
         return Command(
             self.kind,
             tuple([column.selection() for column in self.columns]),
@@ -82,6 +96,7 @@ class Subtask:
             self.event,
             careful and self.given_before,
             give_backs,
+            route and route._replace(doomed=self.doomed),
         )
 
     def note(self, message: Published, item_range: ItemRange | None) -> None:
@@ -94,8 +109,12 @@ class Subtask:
             ports = None if message.ports is None else np.frombuffer(message.ports, np.uint8)
             letters = list(message.letters.values()) if message.letters else []
             origins = None if self.picks is None else self.picks[message.origins]
-            self.outputs.append(Output(item_range, ports, letters, origins, progress, message.checksums))
+            self.outputs.append(
+                Output(item_range, ports, letters, origins, progress, message.checksums, message.dropped)
+            )
             self.output_bytes += item_range.frames[0].size
+        elif message.dropped:
+            self.outputs.append(Output(NO_ITEMS, None, [], progress=progress, dropped=message.dropped))
 
     def condemn(self, position: int, error: Exception) -> None:
         self.condemned = {position: error, **(self.condemned or {})}
@@ -257,7 +276,7 @@ class Task:
 
 
 def _cut(output: Output, count: int) -> tuple[Output, Output]:
-    item_range, ports, letters, origins, _, checksums = output
+    item_range, ports, letters, origins, _, checksums, _ = output
     early = 0 if ports is None or not letters else int(np.count_nonzero(ports[:count] == DEAD_LETTER))
 
     def piece(items: slice, letters: list[dict[str, Any]]) -> Output:

@@ -41,7 +41,7 @@ class Arena:
         return mapped[offset:end]
 
     def heartbeat(self, index: int) -> Heartbeat:
-        return self.view(0, index * _ALIGNMENT, 16).cast("q")
+        return self.view(0, index * _ALIGNMENT, 24).cast("q")
 
     def discard(self, region: int, offset: int = 0, size: int = _REGION_BYTES) -> None:
         if self.fd >= 0:

@@ -78,7 +78,7 @@ def _describe(value: Any, counter: Iterator[int], depth: int) -> Shape:
     def parts(values: Iterable[Any]) -> tuple[Shape, ...]:
         return tuple([_describe(part, counter, depth + 1) for part in values])
 
-    kind = type(value)
+    kind: type = type(value)
     if next(counter) > _MOST_PARTS or depth > _MOST_DEPTH:
         raise _Shapeless
     if is_atom(value):
@@ -90,16 +90,19 @@ def _describe(value: Any, counter: Iterator[int], depth: int) -> Shape:
     if kind in (list, dict) and len(value) <= _MOST_ATOMS:
         if all(map(is_atom, value if kind is list else [*value, *value.values()])):
             return "flat", kind, ()
-    elif kind is tuple or _is_plain_namedtuple(kind):
+    elif kind is tuple or (issubclass(kind, tuple) and is_record_class(kind)):
         return "tuple", kind, parts(value)
-    elif dataclasses.is_dataclass(kind) and _is_plain(kind, "__new__", "__slots__") and vars(value):
+    elif is_record_class(kind) and getattr(value, "__dict__", None):
         return "object", kind, parts([vars(value)])
     raise _Shapeless
 
 
-def _is_plain_namedtuple(kind: type) -> bool:
-    named = kind.__bases__ == (tuple,) and "_fields" in vars(kind)
-    return named and _is_plain(kind, "__dict__", "__iter__", "__len__")
+@functools.lru_cache(maxsize=256)
+def is_record_class(kind: type) -> bool:
+    """Whether this is a named tuple or a dataclass whose instances are nothing but their fields."""
+    if kind.__bases__ == (tuple,) and "_fields" in vars(kind):
+        return _is_plain(kind, "__dict__", "__iter__", "__len__")
+    return dataclasses.is_dataclass(kind) and _is_plain(kind, "__new__", "__slots__")
 
 
 def _is_plain(kind: type, *more_hooks: str) -> bool:
@@ -140,8 +143,7 @@ class Compiled:
     """`take(outputs, columns, rooms, place)` adds a row for each output, while they fit the shape and the rooms. It
     returns the first that does not, or else `EXHAUSTED`. `place` copies a large array. The first column grows last."""
     build: Callable[..., Iterator[Any]]
-    """`build(load, *columns)` makes the items one by one, with `load(block, dimensions, dtype)` for each large array.
-    Each row may be used once, for its item owns the lists in it."""
+    """`build(load, *columns)` makes the items in turn, with `load(block, dimensions, dtype)` for a large array."""
 
     def __init__(self, shape: Shape) -> None:
         code = _Code(shape)
@@ -217,7 +219,7 @@ class _Code:
             else:
                 self.checks.append(f"for atom in {value}:")
             self._check_atom("atom", int, indent="    ")
-            return self._leaf(f"{value}.copy()")
+            return self._leaf(f"{value}.copy()") + ".copy()"  # so that nothing but the item refers to it
         if form == "array":
             return self._visit_array(value, self._name(np.dtype(detail)))
         if form == "object":

@@ -193,7 +193,7 @@ class Calls:
 
     def _taken(self, value: Any) -> Any:
         """The value as it is now. A result waits for its turn while later calls run, which may reuse its parts."""
-        return value if value is SKIP else self._classes.loads(self._classes.dumps(value))
+        return value if value is SKIP else self._classes.copy(value)
 
     def _too_slow(self) -> ItemTimeout:
         return ItemTimeout(f"the call took longer than timeout={self._options.timeout}")

@@ -46,7 +46,7 @@ class Written(NamedTuple):
 class FrameBuilder:
     def __init__(self, encoder: Encoder, reader_keys: ReaderKeys) -> None:
         self._encoder = encoder
-        self._reader_keys = reader_keys
+        self.reader_keys = reader_keys
         self.items: list[Any] = []
         """For each output the first cell of its row, its sealed record, or a stand-in if it is part of a bulk."""
         self.sent = 0
@@ -73,7 +73,7 @@ class FrameBuilder:
 
     def seal(self, item: Any, port: int) -> PickledItem:
         """Encode an item as it is now. The result must be given to `add` or `discard`."""
-        groups = groups_of_item(self._reader_keys, item, port) if self._reader_keys else b""
+        groups = groups_of_item(self.reader_keys, item, port) if self.reader_keys else b""
         with self._encoder.lock:
             record, size, holdings = self._encoder.seal(item)
         return tuple.__new__(PickledItem, (record, size, port, groups, holdings, None))
@@ -89,7 +89,7 @@ class FrameBuilder:
                 continue
             if type(item) in _NO_ITEMS:
                 return item
-            groups = groups_of_item(self._reader_keys, item, 0) if self._reader_keys else b""
+            groups = groups_of_item(self.reader_keys, item, 0) if self.reader_keys else b""
             with lock:
                 record, size, holdings = seal(item)
                 if holdings or size >= rooms.room:
@@ -101,7 +101,7 @@ class FrameBuilder:
         return EXHAUSTED
 
     def seal_letter(self, letter: dict[str, Any]) -> PickledItem:
-        return PickledItem(None, 0, DEAD_LETTER, bytes(len(self._reader_keys)), [], letter)
+        return PickledItem(None, 0, DEAD_LETTER, bytes(len(self.reader_keys)), [], letter)
 
     def add(self, sealed: PickledItem) -> None:
         record, _, port, groups, holdings, letter = sealed
@@ -119,7 +119,7 @@ class FrameBuilder:
         """Take a sequence as its pickle, `data`, for the reader to iterate over. Needs the shape ATOM."""
         start = len(self.items) - self.sent
         self._bulks.append((start, start + len(items), data))
-        self.items.extend(items if self._reader_keys else [None] * len(items))
+        self.items.extend(items if self.reader_keys else [None] * len(items))
 
     def discard(self, sealed: PickledItem) -> None:
         self._encoder.release(sealed.holdings)
@@ -138,7 +138,7 @@ class FrameBuilder:
         ports = bytes(map(self._ports.get, range(len(items)), itertools.repeat(0))) if self._ports else None
         letters = self._letters or None
         groups: tuple[bytes, ...] = ()
-        if self._reader_keys:
+        if self.reader_keys:
             groups = self._groups(items, others)
             for start, stop, _ in self._bulks:
                 items[start:stop] = [None] * (stop - start)
@@ -174,6 +174,4 @@ class FrameBuilder:
             firsts = [cell for place, cell in enumerate(items) if place not in sealed]
         views = functools.partial(build, peek, firsts, *others)
         copies = functools.partial(build, lambda *cell: peek(*cell).copy(), firsts, *others)
-        return groups_of_frame(
-            self._reader_keys, len(items), self._sealed, self._sealed_groups, views, copies
-        )
+        return groups_of_frame(self.reader_keys, len(items), self._sealed, self._sealed_groups, views, copies)

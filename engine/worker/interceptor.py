@@ -38,11 +38,13 @@ from ..protocol.messages import (
 from ..transport.arena import Arena, Heap
 from ..transport.codec import Encoder
 from ..transport.decoder import Decoder
+from .chain import OperatorChain
 from .concurrency import PAUSE
 from .instances import Instances
 from .outbox import Outbox
 from .replay import read_past
 from .runner import Runner
+from .stopwatch import Stopwatch
 
 _FINISHED = object()
 
@@ -52,7 +54,7 @@ class Interceptor:
         self,
         plan: Plan,
         assignment: Assignment,
-        step: Step,
+        load: Callable[[int], Step],
         arena: Arena,
         classes: Classes,
         send: Callable[[Message], None],
@@ -60,8 +62,12 @@ class Interceptor:
         in_caller: bool = False,
         passes: tuple[type[BaseException], ...] = (),
     ) -> None:
-        """Exceptions in `passes` are not the node's failure; they leave `step` as they are."""
-        spec = plan.specs[assignment.stage]
+        """`load` gives a copy of the step with this number.
+
+        Exceptions in `passes` are not the node's failure; they leave `step` as they are.
+        """
+        spec, step = plan.specs[assignment.stage], load(assignment.stage)
+        self.node = step.node
         self._classes = classes
         self._send, self._in_caller = send, in_caller
         self._passes: tuple[type[BaseException], ...] = (GeneratorExit, *passes)
@@ -71,8 +77,7 @@ class Interceptor:
         )
         ctx.locate = current_position.get if spec.concurrent else lambda: heartbeat[POSITION]
         ctx.inputs, ctx.ports = tuple(plan.specs[inlet.stage].name for inlet in spec.inlets), spec.ports
-        if (racing := plan.timing_source(assignment.stage)) is not None:
-            ctx.unrepeatable = f"their order depends on timing at node {racing!r}; take the id before that"
+        ctx.unrepeatable = plan.why_unrepeatable(assignment.stage)
         self.owns_generators = owns_generators and step.node.draws_random
         self._decoder = Decoder(arena, classes)
         self._encoder = Encoder(Heap(arena, assignment.region), classes, plan.window_bytes)
@@ -82,13 +87,18 @@ class Interceptor:
         self._life = assignment.life
         self._base_digest: int | None = None
         ctx.read_past = self._read_past
-        self.outbox = Outbox(spec, step, self._encoder, self._decoder, heartbeat, plan.window_bytes, send)
+        stopwatch = Stopwatch(measures_costs=any(each.follows for each in plan.specs))
+        self.outbox = Outbox(
+            spec, step, self._encoder, self._decoder, heartbeat, plan.window_bytes, stopwatch, send
+        )
+        self._chain = OperatorChain(plan, assignment.stage, step, ctx, load, self.outbox, heartbeat, classes)
         self._runner = Runner(
             spec,
             ctx,
             self._instances,
             self._decoder,
             self.outbox,
+            self._chain,
             heartbeat,
             classes,
             send,
@@ -213,6 +223,9 @@ class Interceptor:
         ) or command.give_backs < self._runner.give_backs
         if (command.kind == WORK and void) or (command.kind == FINISH and self._halted == FAILED):
             self._send(Published(STOPPED))
+        elif (failure := self._chain.follow(command, self._life, self._passes)) is not None:
+            self._halted, self._halted_at = FAILED, 0
+            self._send(Published(FAILED, failure=failure))
         elif command.kind in (WORK, FINISH):
             if (outcome := (yield from self._runner.run(command))) != DONE:
                 self._halted, self._halted_at = max(self._halted, outcome), start

@@ -18,7 +18,17 @@ from ..graph.node import Many, To, is_plain_transform
 from ..planning.plan import Spec, Step
 from ..protocol.failure import Failure
 from ..protocol.heartbeat import BEATS, IDLE, POSITION, Heartbeat
-from ..protocol.messages import DEAD_LETTER, RUNNING, Blocked, Credit, Message, Progress, Published, Repeated
+from ..protocol.messages import (
+    DEAD_LETTER,
+    DONE,
+    RUNNING,
+    Blocked,
+    Credit,
+    Message,
+    Progress,
+    Published,
+    Repeated,
+)
 from ..transport.atoms import LARGE_BYTES
 from ..transport.codec import Encoder
 from ..transport.decoder import Decoder
@@ -26,6 +36,7 @@ from ..transport.shapes import ATOM, EXHAUSTED, FIELD_BYTES, Shape, shape_for
 from .credit import CreditWindow
 from .frames import FrameBuilder, PickledItem, Written
 from .replay import Digest, Replay, checksum_of_output, checksums_of_frame
+from .stopwatch import Stopwatch
 
 _MOST_MISFITS = 4096
 _FEW = 3
@@ -47,10 +58,11 @@ class Outbox:
         decoder: Decoder,
         heartbeat: Heartbeat,
         window_bytes: int,
+        stopwatch: Stopwatch,
         send: Callable[[Message], None],
     ) -> None:
         self._spec, self._encoder, self._heartbeat, self._send = spec, encoder, heartbeat, send
-        self.lock = encoder.lock
+        self.lock, self.stopwatch = encoder.lock, stopwatch
         self.wanted_ports: frozenset[int] = frozenset()
         self.active = False
         """User code may be running, so outputs may gather."""
@@ -70,12 +82,13 @@ class Outbox:
 
         self.ends: list[int] = []
         """For each finished input, the length of `draft.items` after it."""
-        self._done_before = 0
+        self.drops: list[tuple[int, int, int]] = []
+        """For each output that a follower has dropped: the lengths of `draft.items` and `ends`, and its number."""
+        self._done_before = self._depth = 0
         self._carried = (0, 0)
         """An input, and how many of its outputs are not in the draft, being published or dropped."""
         self._single = self._spans_inputs = False
         self._replay: Replay | None = None
-        self._started = 0.0
 
     @property
     def done(self) -> int:
@@ -83,16 +96,18 @@ class Outbox:
         return self._done_before + len(self.ends)
 
     @property
-    def busy_s(self) -> float:
-        return time.perf_counter() - self._started
+    def is_replaying(self) -> bool:
+        return self._replay is not None
 
-    def start(self, replay: Progress | None, first: int, single: bool, spans_inputs: bool) -> None:
+    def start(
+        self, replay: Progress | None, first: int, single: bool, spans_inputs: bool, depth: int
+    ) -> None:
         """Begin an order at its input `first`. `single` says that no input has more than one output."""
-        self._done_before, self._carried = first, (0, 0)
+        self._done_before, self._carried, self._depth = first, (0, 0), depth
         self._single, self._spans_inputs = single, spans_inputs
         self.digest.reset(self.digest.value if self._spec.stateful and not self._spec.keyed else 0)
         self._replay = None if replay is None else self._replay_to(replay)
-        self._started = time.perf_counter()
+        self.stopwatch.start(depth)
         self._measure_room()
         self.active = True
         self.commands_started += 1
@@ -134,7 +149,7 @@ class Outbox:
             return ()
         if type(item) is Many:
             return self._emit_many(item.items, port)
-        if self._replay is not None and self._drops(item, port):
+        if self._replay is not None and self.is_repeated(item, port):
             return ()
         if self._window.pickle_is_full():
             self.flush()
@@ -152,7 +167,7 @@ class Outbox:
                 self.digest.rewind(self.done)  # a replay skips this input, so it would not give its outputs
             if ends_input and self._replay is not None:
                 self._replay.give_up(self.done)
-            if self._replay is None or not self._drops(None, DEAD_LETTER):
+            if self._replay is None or not self.is_repeated(None, DEAD_LETTER):
                 draft.add(draft.seal_letter(letter))
             if ends_input:
                 self.ends.append(len(draft.items))
@@ -188,7 +203,7 @@ class Outbox:
     def publish_waiting(self) -> None:
         """Publish what there is. This alone is safe to call from the second thread."""
         with self.lock:
-            if len(self.draft.items) > self.draft.sent:
+            if len(self.draft.items) > self.draft.sent or self.drops:
                 self._publish(RUNNING)
 
     def flush(self) -> None:
@@ -287,7 +302,8 @@ class Outbox:
         progress = progress if self._checks else progress._replace(digest=None)
         return Replay(self._spec.name, progress, self._spans_inputs, self.digest)
 
-    def _drops(self, item: Any, port: int) -> bool:
+    def is_repeated(self, item: Any, port: int) -> bool:
+        """During a replay: count this output, and return True, if it was published before."""
         assert self._replay is not None
         done, checksum = self.done, 0
         if not self._replay.is_behind(done):
@@ -313,7 +329,7 @@ class Outbox:
             yield
         self.active = True
         self.on_active()
-        self._started += time.perf_counter() - began
+        self.stopwatch.exclude(time.perf_counter() - began)
         self._measure_room()
         self._heartbeat[BEATS] += 1
         self._heartbeat[POSITION] = position
@@ -321,25 +337,38 @@ class Outbox:
     def _measure_room(self) -> None:
         self._window.measure(checks_each=self._replay is not None or 0 not in self.wanted_ports)
 
-    def _progress(self, count: int) -> tuple[int, int]:
-        """`done` and `extra` after the first `count` of the draft's items."""
-        ended = bisect.bisect_right(self.ends, count)
+    def _take_drops(self, count: int, ended: int) -> list[int]:
+        """Count the drops that came before the next of the draft's items, and before the next end of an input."""
+        drops = self.drops[: bisect.bisect(self.drops, (count, ended + 1))]
+        del self.drops[: len(drops)]
+        steps = [step for _, _, step in drops]
+        if in_hand := len(drops) - bisect.bisect(drops, ended - 1, key=lambda drop: drop[1]):
+            done = self._done_before + ended
+            self._carried = done, in_hand + (self._carried[1] if self._carried[0] == done else 0)
+        return [steps.count(step) for step in range(self._depth + 1)]
+
+    def _progress(self, count: int, ended: int) -> tuple[int, int]:
+        """`done` and `extra` after the first `count` of the draft's items, and the first `ended` of `ends`."""
         done = self._done_before + ended
         extra = count - self.ends[ended - 1] if ended else count
         return done, extra + (self._carried[1] if self._carried[0] == done else 0)
 
     def _clear(self) -> None:
-        self._carried = self._progress(len(self.draft.items))
+        self._carried = self._progress(len(self.draft.items), len(self.ends))
         self._done_before = self._carried[0]
         self.draft.clear()
         self.ends.clear()
+        self.drops.clear()
 
     def _publish(self, outcome: int, failure: Failure | None = None, skipped: int | None = None) -> None:
         first, count = self.draft.sent, len(self.draft.items)
-        done, extra = self._progress(count)
+        ended = bisect.bisect_right(self.ends, count)
         written, origins, checksums = _NO_FRAME, None, None
         if count > first:
             written, contents = self.draft.write(count)
+        dropped = self._take_drops(count, ended) if self.drops else None
+        done, extra = self._progress(count, ended)
+        if count > first:
             in_hand = min(extra, count - first)
             if self._checks and (needed := count - first if self.digest.cumulative else in_hand):
                 items = self._decoder.peek(contents, self._encoder.heap.region)
@@ -354,7 +383,7 @@ class Outbox:
             self._window.spend(written.frame[2])
             if self._spec.keyed:
                 origins = self._done_before + np.searchsorted(self.ends[:], np.arange(first, count), "right")
-        busy_s = self.busy_s if outcome else 0.0
+        busy_s = self.stopwatch.busy_s if outcome else 0.0
         private = system.private_bytes() if outcome and self._spec.options.max_memory else 0
         self._send(
             Published(
@@ -369,5 +398,8 @@ class Outbox:
                 skipped,
                 digest,
                 checksums if self._spec.keyed and self._spec.stateful else None,
+                0,
+                dropped,
+                self.stopwatch.costs(done) if outcome == DONE else None,
             )
         )

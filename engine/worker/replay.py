@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from ..errors import ReplayError
-from ..graph.node import SKIP, Many, Reject, To
+from ..graph.node import Reject, items_of
 from ..pickling import Classes
 from ..pickling.content import checksum, checksum_as_sent, checksums
 from ..protocol.messages import DEAD_LETTER, Progress, chained
@@ -112,7 +112,7 @@ class Replay:
 def checksum_of_output(output: object, classes: Classes) -> int:
     """What `checksums_of_frame` finds for this output on the first port, or 0 if it cannot be sent."""
     try:
-        return checksum_as_sent(output, lambda value: classes.loads(classes.dumps(value)))
+        return checksum_as_sent(output, classes.copy)
     except Exception:
         return 0
 
@@ -140,11 +140,9 @@ def read_past(
     """Take a source's first `count` outputs again, and return their digest, which must be the `expected` one."""
     digest, taken, found = 0, 0, list[int]()
     for taken, output in enumerate(itertools.islice(outputs, count), 1):  # noqa: B007
-        item = output.item if type(output) is To else output
-        if item is not SKIP and type(item) is not Reject:
-            found += [
-                checksum_of_output(each, classes) for each in (item.items if type(item) is Many else (item,))
-            ]
+        found += [
+            checksum_of_output(item, classes) for item in items_of([output]) if type(item) is not Reject
+        ]
         if len(found) >= _AT_ONCE:
             digest, found = chained(found, digest), []
     digest = chained(found, digest)

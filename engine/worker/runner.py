@@ -16,17 +16,17 @@ from ..graph.node import (
     MessageType,
     Node,
     Reject,
-    defines,
     is_plain_transform,
     outputs_of,
 )
 from ..pickling import Classes
 from ..planning.plan import Spec
-from ..protocol.failure import Failure, brief
-from ..protocol.heartbeat import BEATS, NO_ITEM, POSITION, Heartbeat
+from ..protocol.failure import ON_SOME_ITEM, Failure, brief
+from ..protocol.heartbeat import BEATS, NO_ITEM, POSITION, STEP, Heartbeat
 from ..protocol.messages import DONE, FAILED, FINISH, STOPPED, WORK, Command, GaveBack, Message, Published
 from ..transport.decoder import Decoder
 from ..transport.keys import NO_GROUP, group_of
+from .chain import OperatorChain
 from .concurrency import PAUSE, PAUSE_S, Calls, Pacer
 from .instances import Instances
 from .outbox import Outbox
@@ -51,20 +51,20 @@ class Runner:
         instances: Instances,
         decoder: Decoder,
         outbox: Outbox,
+        chain: OperatorChain,
         heartbeat: Heartbeat,
         classes: Classes,
         send: Callable[[Message], None],
         passes: tuple[type[BaseException], ...],
         in_caller: bool,
     ) -> None:
-        self._spec, self._ctx, self._instances = spec, ctx, instances
+        self._spec, self._ctx, self._instances, self._chain = spec, ctx, instances, chain
         self._decoder, self._outbox, self._heartbeat = decoder, outbox, heartbeat
         self._classes, self._send, self._passes = classes, send, passes
         self._node = node = instances.template
         self._options = options = dataclasses.replace(spec.options, retry_on=node.node_options.retry_on)
         self._single = is_plain_transform(node)
-        self._has_hook = defines(node, "process_frame")
-        self._uses_hook = self._has_hook and not (spec.keyed or options.handles_errors or options.rate)
+        self._uses_hook = spec.has_frame_hook and not (spec.keyed or options.handles_errors or options.rate)
         self._one_for_one = self._single and not self._uses_hook
         """Each output that is published finishes an input."""
         # A stateless generator that is cut short is run again from where it was seeded.
@@ -92,7 +92,7 @@ class Runner:
                     list(self._unbegun)
                 )  # one step, which the node's thread cannot come between
                 self.give_backs += 1
-                self._send(GaveBack(self._size, self._outbox.busy_s))
+                self._send(GaveBack(self._size, self._outbox.stopwatch.busy_s))
 
     def desert(self) -> None:
         """The carrier has closed, and could not end the call that this thread of the caller is in."""
@@ -111,7 +111,8 @@ class Runner:
             self._ctx.event = self._event(*command.event)
         if self._seeds_commands and first < len(positions):
             self._instances.seed(command.kind, positions[first])
-        outbox.start(replay, first, single, self._has_hook and command.kind == WORK)
+        depth = command.route.depth if command.route else 0
+        outbox.start(replay, first, single, self._spec.has_frame_hook and command.kind == WORK, depth)
         try:
             outcome, failure = yield from self._attempt(command, positions)
             if failure is None:
@@ -136,7 +137,9 @@ class Runner:
                     yield from self._take(outputs_of(self._instances[0].process_frame(items)))
                     outbox.end_inputs(len(items))
                 else:
-                    yield from self._take(self._outputs(command, positions))
+                    yield from self._take(
+                        self._chain.through(self._outputs(command, positions), command.careful)
+                    )
                 return DONE, None
             except self._passes:
                 raise
@@ -154,6 +157,11 @@ class Runner:
             except BaseException as error:
                 with outbox.lock:
                     self._may_give_back = False
+                if self._heartbeat[
+                    STEP
+                ]:  # a follower has no retries, and only the router knows its positions
+                    shown = "".join(f": {brief(item)}" for item in self._chain.in_hand[:1])
+                    return FAILED, self._failure(error, ON_SOME_ITEM + shown)
                 if whole and self._node.stateless:  # go over it again to find the item
                     whole = False
                     outbox.rewind()
@@ -210,18 +218,14 @@ class Runner:
                 )
                 ends.append(len(outputs))
             return
-        inputs: Iterable[Any] = positions[first:]
-        if command.columns:
-            inputs, one_by_one = self._decoder.open(command.columns, self._options.borrow, first)
-            inputs = _announced(inputs, positions[first:], heartbeat) if one_by_one else inputs
-        call = self._callable(command)
+        inputs, call = iter(self._inputs(command, first)), self._callable(command)
         if self._single and command.kind == WORK:
-            for heartbeat[0], item in zip(unbegun, inputs, strict=False):
-                yield call(item)
+            for heartbeat[0] in unbegun:
+                yield call(next(inputs))
                 ends.append(len(outputs))
         else:
-            for heartbeat[0], item in zip(unbegun, inputs, strict=False):
-                if (result := call(item)) is not None:
+            for heartbeat[0] in unbegun:
+                if (result := call(next(inputs))) is not None:
                     yield from result if type(result) is GeneratorType else outputs_of(result)
                 ends.append(len(outputs))
 
@@ -303,16 +307,11 @@ class Runner:
         }
 
     def _failure(self, error: BaseException, where: str) -> Failure:
-        return Failure.capture(error, self._spec.name, where, self._classes)
+        return Failure.capture(error, self._chain.at_work.name, where, self._classes)
 
 
 def _positions(command: Command) -> Sequence[int]:
     return range(*command.positions) if isinstance(command.positions, tuple) else command.positions.tolist()
-
-
-def _announced(inputs: Iterator[Any], positions: Sequence[int], heartbeat: Heartbeat) -> Iterator[Any]:
-    for heartbeat[0] in positions:
-        yield next(inputs)
 
 
 def _span(command: Command, positions: Sequence[int]) -> str:

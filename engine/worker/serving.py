@@ -29,7 +29,7 @@ class Ticker(threading.Thread):
             if outbox.commands_started == started:
                 with contextlib.suppress(Exception):  # the node's own thread will meet it, and report it
                     outbox.publish_waiting()
-                    if outbox.busy_s > _OVERDUE_S:
+                    if outbox.stopwatch.busy_s > _OVERDUE_S:
                         self._interceptor.give_back()
                 self._needed.clear()
                 if outbox.active or outbox.commands_started != started:

@@ -50,6 +50,12 @@ def is_own(name: object) -> bool:
     return _is_source(file) and not _is_installed(file) and not _is_installed(package_file)
 
 
+def is_own_function(function: types.FunctionType) -> bool:
+    """A lambda travels by value, so an interceptor may have it without having imported its module."""
+    name, file = function.__globals__.get("__name__"), function.__globals__.get("__file__")
+    return is_own(name) if name in sys.modules else isinstance(file, str) and not _is_installed(file)
+
+
 def own_modules(skipped: int = 0) -> Iterator[tuple[str, types.ModuleType]]:
     """Each of the user's modules once, under its own name. The first `skipped` that were loaded are passed over."""
     for name, module in itertools.islice(sys.modules.copy().items(), skipped, None):

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .bytecode import uses
-from .modules import Namespace, is_own, namespace_of
+from .modules import Namespace, is_own, is_own_function, namespace_of
 
 LEAVES = {int, float, str, bytes, bool, types.NoneType}
 _MOST_PARTS = 1000
@@ -77,14 +77,14 @@ class Reach:
     def _enter(self, function: types.FunctionType) -> None:
         """Of a library's function only what it wraps is followed."""
         self._waiting += *(function.__closure__ or ()), vars(function)
-        if is_own(module := function.__globals__.get("__name__")):
+        if is_own_function(function):
             self.functions.append(function)
             self._waiting += function.__defaults__, function.__kwdefaults__
             used = uses(function.__code__)
             self.reads |= used.reads
             self.imports |= used.imports
             self._read(function.__globals__, used.globals)
-            package = function.__globals__.get("__package__") or module
+            package = function.__globals__.get("__package__") or function.__globals__.get("__name__")
             for name in used.imports:
                 self._waiting += map(
                     sys.modules.get, (name, name.partition(".")[0], f"{package}.{name}".rstrip("."))

@@ -84,6 +84,7 @@ class ReadJsonl(TextReader):
         else:
             rows = _load_all(lines := JsonValues(*lines_with_ends(block)))
             if not self._needs_objects:
+                lines.parsed = rows
                 return self.outputs(lines, block.header)
         if self._needs_objects and set(map(type, rows)) != {dict}:
             return None

@@ -18,7 +18,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from headrace.engine import Code, Flow, Node, NodeOptions, ReplayError, StatusError, check_count
+from headrace.engine import Chaining, Code, Flow, Node, NodeOptions, ReplayError, StatusError, check_count
 
 from .base import FileSource, Reader, ReaderOptions
 from .blocks import Block, Picked, Scan, join_picked, pick
@@ -225,6 +225,9 @@ def _is_mostly_blank(scan: Scan) -> bool:
     return scan.used - filled > max(filled, _MOST_BLANK_BYTES)
 
 
+_PLAIN_CONVERTERS = {"builtins", "datetime", "decimal", "numpy"}
+
+
 class _Parse(Node[tuple[Any, ...], Any]):
     stateless = True
     draws_random = False
@@ -233,6 +236,11 @@ class _Parse(Node[tuple[Any, ...], Any]):
     def __init__(self, reader: StreamReader, options: NodeOptions) -> None:
         super().__init__(**options | NodeOptions(borrow=True))
         self._reader = reader
+        libraries = {
+            getattr(each, "__module__", "").partition(".")[0] for each in reader.converters().values()
+        }
+        is_ours = type(reader).__module__.startswith("headrace.") and libraries <= _PLAIN_CONVERTERS
+        self.chaining = Chaining.ANY_WORKERS if is_ours and "workers" not in options else Chaining.NONE
 
     def default_name(self) -> str:
         return self._reader.kind

@@ -4,6 +4,7 @@ Making and pickling a Python string or dict costs more than parsing it, so the r
 receiver's `key` function meets these classes, and to it they behave like the plain values.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -87,6 +88,16 @@ def _objects(texts: Sequence[str]) -> npt.NDArray[Any]:
 
 class JsonValues(Lines):
     """Arrives as the values of lines that are known to be JSON. To parse them again is faster than to pickle them."""
+
+    parsed: list[Any] | None = None
+    """The values that were made to check the lines. A step in the same process takes these, once."""
+
+    def __iter__(self) -> Iterator[Any]:
+        if (values := self.parsed) is None:
+            return super().__iter__()
+        self.parsed = None
+        values.reverse()
+        return map(values.pop, itertools.repeat(-1, len(values)))  # so that nothing else refers to a row
 
     def __reduce__(self) -> tuple[Any, ...]:
         return orjson.loads, (b"[%b]" % self.joined(b","),)

@@ -6,12 +6,13 @@ orjson writes NaN and infinity as null without a word, so output that holds a nu
 import dataclasses
 import datetime
 import decimal
+import functools
 import io
 import itertools
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, Unpack
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Unpack
 
 import numpy as np
 import orjson
@@ -23,6 +24,12 @@ from .base import FileSink, SinkOptions
 from .tables import weave
 
 _OPTIONS = orjson.OPT_APPEND_NEWLINE | orjson.OPT_PASSTHROUGH_DATACLASS
+
+
+class JsonLine(NamedTuple):
+    """A row that is already encoded. Checkpoints hold these, so the class must keep its name and place."""
+
+    data: bytes
 
 
 class WriteJsonl(FileSink):
@@ -43,7 +50,18 @@ class WriteJsonl(FileSink):
             raise GraphError(f"WriteJsonl: nan must be 'raise' or 'null', not {nan!r}")
         self._refuses_nan = nan == "raise"
 
+    @property
+    def input_encoder(self) -> Callable[[Any], Any] | None:  # type: ignore[override]
+        """A subclass may encode otherwise."""
+        return functools.partial(_as_line, self._refuses_nan) if type(self) is WriteJsonl else None
+
     def encode(self, rows: Sequence[Any]) -> bytes:
+        kinds = set(map(type, rows))
+        if kinds == {JsonLine}:
+            return b"".join(itertools.chain.from_iterable(rows))
+        if JsonLine in kinds:
+            runs = itertools.groupby(rows, lambda row: type(row) is JsonLine)
+            return b"".join([self.encode(list(run)) for _, run in runs])
         data = _lines(rows)
         if self._refuses_nan and b"null" in data:
             _check_finite(rows)
@@ -60,6 +78,20 @@ class WriteJsonl(FileSink):
                 values = _from_numpy(column) if column.dtype.kind not in "biuf" else list(column)
                 line.append(self.encode(values)[:-1].decode().split("\n"))
         return weave([*line, "}\n"], batch.num_rows)
+
+
+def _as_line(refuses_nan: bool, row: Any) -> Any:
+    """Encode a dict in the worker that made it. What that fails on goes to the sink as it is, and fails there."""
+    if type(row) is not dict:
+        return row
+    try:
+        # The sum is a copy without the kilobytes of spare room that each of orjson's results holds.
+        data = orjson.dumps(row, _plain, orjson.OPT_PASSTHROUGH_DATACLASS) + b"\n"
+        if refuses_nan and b"null" in data:
+            _check_finite([row])
+    except Exception:
+        return row
+    return tuple.__new__(JsonLine, (data,))
 
 
 def _lines(rows: Sequence[Any]) -> bytes:
