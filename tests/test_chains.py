@@ -14,6 +14,7 @@ import re
 import signal
 import time
 import traceback
+import typing
 
 import numpy as np
 import pytest
@@ -201,12 +202,13 @@ ARRAY = np.zeros((4, 4))
         (lambda: np.array([TABLE], object), lambda array: array[0].clear()),
     ],
 )
-def test_a_step_may_change_its_input_and_the_table_that_it_came_from_stays_as_it_was(give, change):
+@pytest.mark.parametrize("before", [[], [Map(same, workers=2)]])
+def test_a_step_may_change_its_input_and_the_table_that_it_came_from_stays_as_it_was(give, change, before):
     def look_up(_):
         assert TABLE == {"rows": [{"n": 0, "tags": ["a"]}]} and not ARRAY.any()
         return give()
 
-    flow = steps(Map(look_up, workers=2), Map(change, workers=2, name="change"), items=range(20))
+    flow = steps(*before, Map(look_up, workers=2), Map(change, workers=2, name="change"), items=range(20))
     with Carrier(flow) as carrier:
         assert len(list(carrier)) == 20
         assert carrier.stats()["change"].chain
@@ -230,6 +232,26 @@ def test_an_item_that_nothing_else_refers_to_is_not_copied(make):
     assert all(
         collect(steps(Map(signed), Map(same), Map(lambda item: id(item[0]) == item[1]), items=range(5)))
     )
+
+
+class Defaulted(typing.NamedTuple):
+    tags: list = []  # noqa: RUF012
+
+
+SCALE = Scale(1)
+
+
+@pytest.mark.parametrize(
+    ("first", "give", "change"),
+    [
+        (same, lambda _: [Defaulted()], lambda rows: rows[0].tags.append(1) or len(rows[0].tags)),
+        (same, lambda _, tags=[]: [tags], lambda rows: rows[0].append(1) or len(rows[0])),  # noqa: B006
+        (same, lambda _: [SCALE], lambda rows: (rows[0].by, setattr(rows[0], "by", 0))[0]),
+        (lambda _: np.ones(2), lambda x: [x, x[:1]], lambda pair: pair[0].fill(0) or pair[1][0]),
+    ],
+)
+def test_a_step_that_reads_no_table_is_still_checked_if_it_could_share_something(first, give, change):
+    assert collect(steps(*(Map(each, workers=2) for each in (first, give, change)))) == [1] * 100
 
 
 def test_a_step_may_keep_its_input_while_the_step_before_uses_the_object_again():

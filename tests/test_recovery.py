@@ -51,7 +51,8 @@ def test_200_kills_at_random_moments(size, count):
 
     make = Map(lambda n: (n, np.full(size, n % 256, np.uint8)), workers=2, name="make")
     draw = random.Random(0)
-    with Carrier(Source(range(count)) | make | Map(check, workers=2), memory=200 << 20) as carrier:
+    flow = Source(range(count)) | make | Map(check, workers=2)
+    with Carrier(flow, memory=200 << 20, chain=False) as carrier:  # so that the arrays cross an edge
         for position, item in enumerate(carrier):
             assert item == position
             if position % (count // 200) == 0:

@@ -64,6 +64,10 @@ class Reject:
     error: Exception
 
 
+SIGNALS = frozenset({To, Many, Reject})
+"""The types of outputs that are no items."""
+
+
 class Chaining(enum.Flag):
     """What a stateless kind tells the planner about sharing a process with the nodes beside it."""
 

@@ -86,7 +86,11 @@ def _link(
         return before, spec
     starts_chained = not (expands or effects.may_wait or its_effects.may_wait)
     return dataclasses.replace(lead, expands=expands), dataclasses.replace(
-        spec, follows=True, starts_chained=starts_chained, keeps_positions=keeps_positions
+        spec,
+        follows=True,
+        starts_chained=starts_chained,
+        keeps_positions=keeps_positions,
+        is_closed=effects.is_closed and Chaining.NEEDS_POSITION not in step.node.chaining,
     )
 
 

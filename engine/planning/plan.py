@@ -58,6 +58,8 @@ class Spec:
     """It does so until a measurement says otherwise."""
     keeps_positions: bool = False
     """An item has the same position here as at every earlier node of its segment."""
+    is_closed: bool = False
+    """It is a follower whose outputs share nothing mutable with anything but its inputs."""
     expands: bool = False
     """It is the first of a segment, and may give many outputs for one input."""
 

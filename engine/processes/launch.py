@@ -38,6 +38,8 @@ class Launch:
     classes: dict[str, bytes]
     values: ModuleValues
     initializer: bytes | None
+    kinds: list[str]
+    """The modules of the built-in kinds in the graph. None loads a library that starts threads."""
     settings: Calls = field(default_factory=dict)
     flags: list[str] = field(default_factory=interpreter_flags)
     devices: dict[tuple[int, int], str] = field(default_factory=dict)
@@ -87,7 +89,8 @@ def prepare(
     values = take_values(
         classes.definitions.values(), lambda value: classes.ship(value, segments, of_module=True)
     )
-    launch = Launch(plan, pickled_steps, classes.seal(segments), values, first)
+    kinds = [name for step in steps if (name := type(step.node).__module__).startswith("headrace.")]
+    launch = Launch(plan, pickled_steps, classes.seal(segments), values, first, kinds)
     classes.definitions.clear()  # they may hold much, and the table outlives the carrier
     return launch
 

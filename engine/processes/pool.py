@@ -6,6 +6,7 @@ code and has one thread, so forking it is safe. Each interceptor leads a process
 
 import contextlib
 import functools
+import importlib
 import os
 import signal
 import socket
@@ -58,6 +59,8 @@ class ProcessPool:
         self._launch, self._arena, self._poller = launch, arena, poller
         self._output, self._listener = output, listener
         self._processes: dict[int, _Process] = {}
+        for name in launch.kinds:  # once, and not in each interceptor
+            importlib.import_module(name)
         exits, self._exit_notice = socket.socketpair()
         self._exit_notice.setblocking(False)
         self._exits = Peer(poller, exits, self._reap)

@@ -29,6 +29,7 @@ _REVIEW_S = 0.05
 _MEMORY = 0.5
 _NO_WORSE = 1.02
 _CLEARLY_BETTER = 1.2
+_WORTH_A_MOVE = 0.002
 _LONGEST_INPUT_S = 0.2
 """Workers cannot share the outputs of one input, so a head with many of them leads only as much work as this."""
 
@@ -111,7 +112,7 @@ class Balance:
             if all(self._measured[n].items or not weight for n, weight in zip(segment, weights, strict=True)):
                 model = self._model(segment, weights)
                 linked = {place for place, number in enumerate(segment) if number in self._chains.links}
-                fresh, kept = model.joined(set()), model.joined(linked)
+                fresh, kept = model.joined(set()), model.joined(linked, _WORTH_A_MOVE)
                 best = fresh if model.time_s(fresh) * _CLEARLY_BETTER < model.time_s(kept) else kept
                 self._chains.want(segment, [segment[place] for place in best])
         self._unreviewed_s = 0.0
@@ -174,9 +175,14 @@ class Model:
         cpu_s = self.cpu_s + sum(self.edges_s[head] for head in heads)
         return max(max(chains_s) / self.workers, cpu_s / self.cpus, self.others_s)
 
-    def joined(self, links: set[int]) -> set[int]:
-        """Add every link that costs no time, and that of every step which costs less than the edge into it."""
+    def joined(self, links: set[int], least_saving: float = 0.0) -> set[int]:
+        """Add every link that costs no time, and that of every step which costs less than the edge into it.
+
+        An edge stays if it costs less than the share `least_saving` of its step.
+        """
         for place in range(1, len(self.steps_s)):
+            if self.edges_s[place] < self.steps_s[place] * least_saving:
+                continue
             time_s, is_cheap = self.time_s(links | {place}), self.steps_s[place] < self.edges_s[place]
             if time_s <= self.time_s(links) * _NO_WORSE or (is_cheap and time_s < math.inf):
                 links = links | {place}

@@ -11,21 +11,20 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from ..graph.node import SKIP, Context, Many, Reject, To, items_of
+from ..graph.node import SIGNALS, SKIP, Context, Many, To, items_of
 from ..pickling import Classes
 from ..planning.plan import Plan, Step
 from ..protocol.failure import Failure
 from ..protocol.heartbeat import POSITION, STEP, Heartbeat
 from ..protocol.messages import Command, Route
-from ..transport.ownership import SCALARS, owned
+from ..transport.ownership import SCALARS, Ownership
 from .generators import part_ways, seed_generators
 from .outbox import Outbox
 
-_SIGNALS = frozenset({To, Many, Reject})
 _UNCHAINED = Route()
 
 _LOOP = """
-def through(outputs, heartbeat, items, ends, drop, spread, hand_over, in_hand, spent, counts, encode, {calls}):
+def through(outputs, heartbeat, items, ends, drop, spread, ownership, in_hand, spent, counts, encode, {calls}):
     item = None
     try:
         for item in outputs:
@@ -34,7 +33,7 @@ def through(outputs, heartbeat, items, ends, drop, spread, hand_over, in_hand, s
                 yield from spread(item)
                 continue
             {steps}
-            if type(item) in SIGNALS: hand_over(item, False)
+            if type(item) in SIGNALS: ownership.take(item, False)
             {delivery}
             heartbeat[{step}] = 0
     except BaseException:
@@ -42,15 +41,15 @@ def through(outputs, heartbeat, items, ends, drop, spread, hand_over, in_hand, s
         raise
 """
 _STEP = """
-            if type(item) is dict and references(item) == ALONE:
+            {shortcut}if type(item) is dict and references(item) == ALONE:
                 for value in item.values():
                     if type(value) not in SCALARS:
                         value = None
-                        item = hand_over(item, True)
+                        item = ownership.take(item, True)
                         break
             elif type(item) not in SCALARS:
                 is_alone = references(item) == ALONE
-                item = hand_over(item, is_alone)
+                item = ownership.take(item, is_alone)
             heartbeat[{step}] = {n}
             {call}
             if item is SKIP:
@@ -58,6 +57,8 @@ _STEP = """
                 heartbeat[{step}] = 0
                 continue
 """
+_AFTER_A_CLOSED_STEP = """if type(item) in CONTAINERS and ownership.only_plain: pass
+            el"""
 _CALL = "item = call{n}(item)"
 _TIMED_CALL = "began = clock(); item = call{n}(item); spent[{n}] += clock() - began; counts[{n}] += 1"
 _DISCARD = "drop((len(items), len(ends), {n}))"
@@ -69,21 +70,29 @@ def _references_to_a_variable() -> int:
 
 
 @functools.cache
-def _loop(depth: int, is_timed: bool, delivery: str) -> Callable[..., Iterator[Any]]:
-    numbers, call = range(1, depth + 1), _TIMED_CALL if is_timed else _CALL
+def _loop(are_closed: tuple[bool, ...], is_timed: bool, delivery: str) -> Callable[..., Iterator[Any]]:
+    """`are_closed` has an entry for each node of the chain."""
+    depth, call = len(are_closed) - 1, _TIMED_CALL if is_timed else _CALL
+    numbers, shortcuts = range(1, depth + 1), [_AFTER_A_CLOSED_STEP * each for each in are_closed]
     text = _LOOP.format(
         calls="".join(f"call{n}, " for n in numbers),
-        steps="".join(_STEP.format(n=n, step=STEP, call=call.format(n=n)) for n in numbers),
+        steps="".join(
+            _STEP.format(n=n, step=STEP, call=call.format(n=n), shortcut=shortcuts[n - 1]) for n in numbers
+        ),
         delivery=delivery.format(n=depth),
         step=STEP,
     )
     names: dict[str, Any] = {
         "SKIP": SKIP,
-        "SIGNALS": _SIGNALS,
+        "SIGNALS": SIGNALS,
         "SCALARS": SCALARS,
         "clock": time.perf_counter,
     }
-    names |= {"references": sys.getrefcount, "ALONE": _references_to_a_variable()}
+    names |= {
+        "references": sys.getrefcount,
+        "ALONE": _references_to_a_variable(),
+        "CONTAINERS": {dict, list, tuple},
+    }
     exec(compile(text, f"{__file__}<compiled>", "exec"), names)
     return names["through"]  # type: ignore[no-any-return]
 
@@ -111,7 +120,7 @@ class OperatorChain:
         self._plan, self._stages, self._load = plan, [stage, *plan.followers(stage)], load
         self._outbox, self._heartbeat, self._classes = outbox, heartbeat, classes
         self._members = [_Member(head, ctx)]
-        self._route = _UNCHAINED
+        self._route, self._ownership = _UNCHAINED, Ownership(classes)
         self.in_hand: list[Any] = []
         """After a follower has failed, its input."""
         ctx.at_work = lambda: self.at_work
@@ -149,7 +158,8 @@ class OperatorChain:
         delivery = (
             _DISCARD if not route.is_read else "yield item" if encoder is None else "yield encode(item)"
         )
-        loop = _loop(route.depth, outbox.stopwatch.is_timing, delivery)
+        followers = (self._plan.specs[stage] for stage in self._stages[1 : route.depth + 1])
+        loop = _loop((False, *(spec.is_closed for spec in followers)), outbox.stopwatch.is_timing, delivery)
 
         def run(items: Iterable[Any]) -> Iterator[Any]:
             if outbox.is_replaying or careful or route.doomed:
@@ -165,7 +175,7 @@ class OperatorChain:
             *(self._heartbeat, outbox.draft.items, outbox.ends, outbox.drops.append),
             *(
                 spread,
-                self._hand_over,
+                self._ownership,
                 self.in_hand,
                 outbox.stopwatch.spent_s,
                 outbox.stopwatch.calls,
@@ -198,7 +208,7 @@ class OperatorChain:
         """A replay counts the head's outputs, for a follower may be random, and drop others than it did before."""
         outbox, heartbeat, doomed = self._outbox, self._heartbeat, self._route.doomed
         for output in outputs:
-            if output is not SKIP and type(output) not in _SIGNALS:
+            if output is not SKIP and type(output) not in SIGNALS:
                 if outbox.is_replaying and outbox.is_repeated(output, 0):
                     continue
                 if careful:
@@ -207,10 +217,3 @@ class OperatorChain:
                     heartbeat[STEP] = doomed.step
                     raise doomed.error
             yield output
-
-    def _hand_over(self, item: Any, is_alone: bool) -> Any:
-        if type(item) in _SIGNALS:
-            raise TypeError(
-                f"a step that shares its process cannot return {type(item).__name__}; pass chain=False to the carrier"
-            )
-        return owned(item, is_alone, self._classes)

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..graph.node import SKIP, Many, Reject, To
+from ..graph.node import SIGNALS, SKIP
 from ..protocol.messages import DEAD_LETTER
 from ..transport.arena import Block
 from ..transport.codec import Contents, Encoder, Holding
 from ..transport.shapes import ATOM, EXHAUSTED, FIELD_BYTES, Rooms, Shape, compiled
 from .grouping import ReaderKeys, groups_of_frame, groups_of_item
 
-_NO_ITEMS = frozenset({To, Many, Reject, object})
+_NO_ITEMS = SIGNALS | {object}
 """Signals, such as that of a pause, are plain objects."""
 
 

@@ -22,11 +22,18 @@ import numpy as np
 
 from .bytecode import nested, uses
 from .definitions import cell_contents
-from .modules import is_own
+from .modules import is_own, is_own_function
 from .reach import Reach
 
 _FORGETFUL = (sys.stdlib_module_names - {"random"}) | {"headrace", "numpy", "orjson", "PIL"}
 """Libraries whose functions remember nothing from one call to the next that would change a result."""
+_CLOSED = frozenset(
+    {"builtins", "collections", "datetime", "functools", "itertools", "math", "operator", "_operator"}
+    | {"json", "orjson", "re", "string", "unicodedata", "zlib"}
+)
+"""Those that also return nothing but new objects, and no arrays."""
+_REFLECTION = {"globals", "vars", "eval", "exec", "getattr", "setattr", "__dict__", "__import__"}
+_CONSTRUCTORS = ("__init__", "__post_init__", "__new__")
 _UNCHANGING = (
     *(str, bytes, numbers.Number, types.NoneType),
     *(datetime.date, datetime.time, datetime.timedelta, datetime.tzinfo),
@@ -39,7 +46,6 @@ _UNCHANGING = (
     logging.Logger,
     np.dtype,
     np.generic,
-    np.ufunc,
     operator.attrgetter,
     operator.itemgetter,
     types.MethodDescriptorType,
@@ -70,14 +76,21 @@ class Effects:
     def may_remember(self) -> bool:
         """Whether it can reach anything that a call might change, a random generator included."""
         reach = self._reach
-        constructors = ("__init__", "__post_init__", "__new__")
         return (
             "random" in reach.reads
-            or any(
-                uses(each.__code__).writes for each in reach.functions if each.__name__ not in constructors
-            )
-            or not all(map(_is_known_module, reach.imports))
-            or not all(_is_constant(value, _MOST_DEPTH) for value in self._values())
+            or self._assigns_attributes()
+            or not all(_is_among(name, _FORGETFUL) for name in reach.imports)
+            or not all(_is_constant(value, _FORGETFUL) for value in self._values())
+        )
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether its result can hold nothing that may change, but for parts of its argument and what it makes."""
+        return (
+            not self.remembers
+            and _REFLECTION.isdisjoint(self._reach.reads)
+            and not (self._reach.imports or self._assigns_attributes())
+            and all(_is_constant(value, _CLOSED) for value in self._values())
         )
 
     @property
@@ -98,13 +111,19 @@ class Effects:
             for each in self._reach.objects
         )
 
+    def _assigns_attributes(self) -> bool:
+        functions = (each for each in self._reach.functions if each.__name__ not in _CONSTRUCTORS)
+        return any(uses(function.__code__).writes for function in functions)
+
     def _values(self) -> Iterator[object]:
         yield from self._roots
         yield from self._reach.globals.values()
         for function in self._reach.functions:
             yield from _carried(function)
         for cls in self._reach.classes:
-            if not issubclass(cls, enum.Enum | tuple):
+            if issubclass(cls, tuple):
+                yield from getattr(cls, "_field_defaults", {}).values()
+            elif not issubclass(cls, enum.Enum):
                 yield from (value for name, value in vars(cls).items() if not name.startswith("__"))
 
 
@@ -124,33 +143,33 @@ def _carried(function: types.FunctionType) -> Iterator[object]:
         yield from cell_contents(cell) or ()
 
 
-def _is_known_module(name: object) -> bool:
-    parts = str(name).split(".")
-    return is_own(name) or (parts[0] in _FORGETFUL and "random" not in parts)
+def _is_among(module: object, libraries: frozenset[str]) -> bool:
+    parts = str(module).split(".")
+    return is_own(module) or (parts[0] in libraries and "random" not in parts)
 
 
-def _is_constant(value: Any, depth: int) -> bool:
+def _is_constant(value: Any, libraries: frozenset[str], depth: int = _MOST_DEPTH) -> bool:
     """What the user's own functions and classes hold is judged apart, since `Reach` lists them."""
 
     def all_constant(parts: Iterable[object]) -> bool:
-        return depth > 0 and all(_is_constant(part, depth - 1) for part in parts)
+        return depth > 0 and all(_is_constant(part, libraries, depth - 1) for part in parts)
 
     kind = type(value)
     if issubclass(kind, tuple | frozenset):
         return all_constant(value)
     if issubclass(kind, types.ModuleType):
-        return _is_known_module(value.__name__)
+        return _is_among(value.__name__, libraries)
     if kind is types.FunctionType:
         module = value.__globals__.get("__name__")
-        return is_own(module) or (_is_known_module(module) and all_constant(_carried(value)))
-    if issubclass(kind, type) or kind is type(np.sum):
-        return _is_known_module(value.__module__)
+        return is_own_function(value) or (_is_among(module, libraries) and all_constant(_carried(value)))
+    if issubclass(kind, type) or kind in (np.ufunc, type(np.sum)):
+        return _is_among(getattr(value, "__module__", None), libraries)
     if kind in (types.MethodType, types.BuiltinMethodType):
         return all_constant([value.__self__, getattr(value, "__func__", None)])
     if kind is functools.partial:
         return all_constant([value.func, *value.args, *value.keywords.values()])
-    if kind in (property, staticmethod, classmethod) or issubclass(kind, _UNCHANGING):
+    if kind in (object, property, staticmethod, classmethod) or issubclass(kind, _UNCHANGING):
         return True
-    if is_own(kind.__module__) and kind.__base__ is object and hasattr(value, "__dict__"):
-        return all_constant(vars(value).values())
-    return kind is object
+    # Its own methods leave such an object as it is, but a step that is given it might not.
+    is_settled = is_own(kind.__module__) and kind.__base__ is object and hasattr(value, "__dict__")
+    return libraries is _FORGETFUL and is_settled and all_constant(vars(value).values())

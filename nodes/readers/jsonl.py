@@ -28,6 +28,7 @@ from .transit import JsonValues, emitted
 _DIGITS = bytes(48 if byte in b"-0123456789" else 32 for byte in range(256))
 _NONE = type(None)
 _MOST_GAPS = 1 << 23
+_LONG_LINE_BYTES = 512
 
 
 class ReadJsonl(TextReader):
@@ -124,11 +125,19 @@ class ReadJsonl(TextReader):
 
 
 def _has_long_number(data: bytes) -> bool:
+    """Twenty digits cover a whole aligned word, so of much text only what lies round such words is searched."""
+    if len(data) > _LONG_LINE_BYTES * 32:
+        words = np.frombuffer(data, np.uint64, len(data) // 8)
+        suspects = np.flatnonzero(words & 0xF0F0F0F0F0F0F0F0 == 0x3030303030303030)
+        data = words.take(suspects[:, None] + np.arange(-2, 3), mode="clip").tobytes() + data[-32:]
     return b"0" * 20 in data.translate(_DIGITS)
 
 
 def _load_all(lines: JsonValues) -> list[Any]:
-    """One call for all lines is a quarter faster. A random number between them shows that each is one value."""
+    """For short lines one call is a quarter faster. A random number between them shows that each is one value."""
+    if len(lines.data) > len(lines) * _LONG_LINE_BYTES:
+        data = memoryview(lines.data)
+        return [orjson.loads(data[start:end]) for start, end in itertools.pairwise(lines.bounds.tolist())]
     mark = secrets.randbits(63)
     values: list[Any] = orjson.loads(b"[%b]" % lines.joined(b",%d," % mark))
     if len(values) != 2 * len(lines) - 1 or values[1::2] != [mark] * (len(lines) - 1):

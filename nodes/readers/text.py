@@ -219,7 +219,8 @@ def lines_of(block: Block) -> list[str]:
 
 def lines_with_ends(block: Block) -> tuple[bytes, Offsets]:
     """The block's records with an LF after each, and their bounds."""
-    data = bytes(block.packed())
+    packed = block.packed()
+    data = block.data if len(packed) == len(block.buffer) else bytes(packed)
     if _CR not in data and data[-1] == _LF:
         return data, np.concatenate(([0], np.cumsum(block.ends - block.starts)))
     data = "\n".join([*lines_of(block), ""]).encode()

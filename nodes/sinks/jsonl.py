@@ -24,6 +24,9 @@ from .base import FileSink, SinkOptions
 from .tables import weave
 
 _OPTIONS = orjson.OPT_APPEND_NEWLINE | orjson.OPT_PASSTHROUGH_DATACLASS
+_FINITE = frozenset({str, int, bool, type(None)})
+_LONG_LINE_BYTES = 256
+"""To search a longer line takes more time than to look at the types in its row."""
 
 
 class JsonLine(NamedTuple):
@@ -87,7 +90,8 @@ def _as_line(refuses_nan: bool, row: Any) -> Any:
     try:
         # The sum is a copy without the kilobytes of spare room that each of orjson's results holds.
         data = orjson.dumps(row, _plain, orjson.OPT_PASSTHROUGH_DATACLASS) + b"\n"
-        if refuses_nan and b"null" in data:
+        is_finite = len(data) > _LONG_LINE_BYTES and _FINITE.issuperset(map(type, row.values()))
+        if refuses_nan and not is_finite and b"null" in data:
             _check_finite([row])
     except Exception:
         return row
