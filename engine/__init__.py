@@ -21,6 +21,7 @@ from .errors import (
 from .graph.checks import check_contract, refuse_state
 from .graph.flow import Flow, SourceNode
 from .graph.given import state_holders, values_read
+from .graph.inputs import CARRIER, End, InputPolicy, MessageType, NodeState, Pick
 from .graph.node import (
     SKIP,
     Chain,
@@ -29,9 +30,7 @@ from .graph.node import (
     EndOfStream,
     Event,
     Job,
-    Join,
     Many,
-    MessageType,
     Node,
     Reject,
     To,
@@ -53,6 +52,7 @@ from .transport.lending import empty
 from .world.sentinels import duplicate
 
 __all__ = [
+    "CARRIER",
     "SKIP",
     "Carrier",
     "Chain",
@@ -60,6 +60,7 @@ __all__ = [
     "Code",
     "Context",
     "DeadLetter",
+    "End",
     "EndOfStream",
     "Event",
     "Flow",
@@ -67,16 +68,18 @@ __all__ = [
     "GraphError",
     "HeadraceError",
     "HostLost",
+    "InputPolicy",
     "ItemTimeout",
     "Job",
-    "Join",
     "Many",
     "MessageType",
     "Node",
     "NodeError",
     "NodeOptions",
+    "NodeState",
     "NodeStats",
     "Options",
+    "Pick",
     "RecentRequestIds",
     "Reject",
     "ReplayError",

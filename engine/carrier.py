@@ -309,7 +309,7 @@ class Carrier[Out]:
 
     def _refuse_message_nodes(self, feature: str) -> None:
         for spec in self._plan.specs:
-            if spec.takes_messages:
+            if spec.policy.is_conversing:
                 raise GraphError(f"node {spec.name!r} takes messages, so the graph cannot use {feature}")
 
     def _open_end_names(self) -> str:

@@ -38,7 +38,7 @@ class SimulatedCarrier[Out](Carrier[Out]):
             "crash_at": crash_at,
             "kill_after": kill_after,
         }
-        self.takes_messages = any(spec.takes_messages for spec in self._plan.specs)
+        self.takes_messages = any(spec.policy.is_conversing for spec in self._plan.specs)
         self.simulation: Simulation | None = None
 
     def _open_session(self, checkpoint: Checkpoint | None) -> Session:

@@ -1,22 +1,55 @@
 """Kinds that group items, and take groups apart."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
 from headrace.engine import (
+    CARRIER,
     Context,
     GraphError,
-    Join,
+    InputPolicy,
     Many,
     MessageType,
     Node,
     NodeOptions,
+    Pick,
     check_count,
     refuse_state,
 )
 
 from . import collate as collating
 from .columns import Columns, Rows, in_bulk
+
+
+class Patience(InputPolicy):
+    """Counts items in groups, and ends one that stays incomplete for too long. `state` is the size of the last."""
+
+    is_racing = True
+    _group = _overdue = 0
+    _timing = False
+
+    def __init__(self, size: int, patience_s: float) -> None:
+        self._size, self._patience_s = size, patience_s
+
+    def awaits_alarm(self) -> bool:
+        return self._timing and self._overdue != self._group
+
+    def pick(self, most: int) -> Pick | None:
+        pick = None
+        if self.node.edges[0].ready:
+            pick = self.pick_from(0, most)
+            completed, self.state = divmod(self.state + pick.size, self._size)
+            self._timing &= not completed
+        elif self._timing and self._overdue == self._group:
+            pick, self.state, self._timing = Pick(1, event=(int(MessageType.TIME_IS_UP), CARRIER)), 0, False
+        if self.state and not self._timing:
+            self._timing, self._group = True, self._group + 1
+            self.node.set_alarm(self._patience_s, functools.partial(self._ring, self._group))
+        return pick
+
+    def _ring(self, group: int) -> None:
+        self._overdue = max(self._overdue, group)
 
 
 class Batch(Node[Any, Any]):
@@ -47,7 +80,7 @@ class Batch(Node[Any, Any]):
         else:
             if not max_wait > 0:
                 raise GraphError(f"Batch: max_wait must be a positive number of seconds, not {max_wait!r}")
-            self.input_join = Join("any", patience=(self._n, max_wait))
+            self.input_policy = Patience(self._n, max_wait)
 
     def open(self, ctx: Context) -> None:
         self._ctx = ctx
@@ -55,7 +88,7 @@ class Batch(Node[Any, Any]):
     def settings(self) -> Mapping[str, object]:
         return {
             "n": self._n,
-            "max_wait": self.input_join is not None,
+            "max_wait": self.input_policy is not None,
             "drop_last": self._drop_last,
             "collate": self._collate is not list,
         }
@@ -64,7 +97,7 @@ class Batch(Node[Any, Any]):
         return self.process_frame((item,))
 
     def process_frame(self, items: Sequence[Any]) -> Iterator[Any]:
-        if self.input_join is not None and self._ctx.event.type is MessageType.TIME_IS_UP:
+        if self.input_policy is not None and self._ctx.event.type is MessageType.TIME_IS_UP:
             waiting, self._items = self._items, []
             yield self._collate(waiting)
             return

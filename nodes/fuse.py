@@ -79,7 +79,7 @@ class Fuse[In, Out](Node[In, Out]):
             if (
                 isinstance(step, Flow)
                 or not step.outputs
-                or step.input_join
+                or step.input_policy
                 or type(step).commit is not Node.commit
                 or (len(step.outputs) > 1 and step is not steps[-1])
             ):

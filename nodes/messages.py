@@ -6,7 +6,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from headrace.engine import Context, EndOfStream, GraphError, Join, MessageType, Node, To, current_context
+from headrace.engine import (
+    CARRIER,
+    Context,
+    End,
+    EndOfStream,
+    GraphError,
+    InputPolicy,
+    MessageType,
+    Node,
+    NodeState,
+    Pick,
+    To,
+    current_context,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +30,57 @@ class Message:
     payload: Any = None
 
 
+class Conversation(InputPolicy):
+    """Gives a node its items and the other events too: the start, each acknowledgement, and each input's end."""
+
+    joins = is_racing = is_conversing = True
+
+    def begin(self, node: NodeState) -> None:
+        super().begin(node)
+        self._acknowledged = [0] * len(node.outlets)
+        self._unstopped = set(range(len(node.edges))) or {CARRIER}
+        self._started = False
+        for edge in node.outlets:
+            edge.is_watched = True
+
+    def pick(self, most: int) -> Pick | None:
+        if any(edge.ready and edge.buffer is not None for edge in self.node.edges):
+            most = 1  # each item's credit goes back when its handler returns
+        if (news := self._news()) is None:
+            return self.pick_in_turn(most)
+        kind, number, count = news
+        if kind == MessageType.DATA_IS_USELESS:
+            count = min(most, count)
+            self._acknowledged[number] += count
+            number = self.node.outlets[number].port
+        elif kind == MessageType.STOP:
+            self._unstopped.remove(number)
+        self._started = True
+        return Pick(count, event=(int(kind), number))
+
+    def has_news(self) -> bool:
+        return not self.node.closed and self._news() is not None
+
+    def end(self) -> End | None:
+        end = self.end_of_edges()
+        over = not self._unstopped and self._is_quiet() and self._news() is None
+        return end if over or (end is not None and end.error is not None) else None
+
+    def _is_quiet(self) -> bool:
+        return self.node.is_idle and all(edge.cancelled or not edge.load for edge in self.node.outlets)
+
+    def _news(self) -> tuple[MessageType, int, int] | None:
+        if not self._started:
+            return MessageType.START, CARRIER, 1
+        for number, edge in enumerate(self.node.outlets):
+            if edge.finished > self._acknowledged[number]:
+                return MessageType.DATA_IS_USELESS, number, edge.finished - self._acknowledged[number]
+        for number in self._unstopped:
+            if self._is_quiet() if number == CARRIER else self.node.edges[number].drained:
+                return MessageType.STOP, number, 1
+        return None
+
+
 class MessageNode(Node[Any, Any]):
     """Define `handle`, and perhaps `start`; both may call `send` and `stop`. State follows the usual contract.
 
@@ -25,7 +89,7 @@ class MessageNode(Node[Any, Any]):
     when all that it sent has been acknowledged.
     """
 
-    input_join = Join("messages")
+    input_policy = Conversation()
     single_worker = True
 
     @functools.cached_property

@@ -1,12 +1,53 @@
 """Kinds for hand-wired schedules: micro-batches, waves and loops."""
 
 import collections
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
-from headrace.engine import Context, GraphError, Join, Node, NodeOptions, To, Transform, check_count
+from headrace.engine import (
+    Context,
+    GraphError,
+    Node,
+    NodeOptions,
+    NodeState,
+    Pick,
+    To,
+    Transform,
+    check_count,
+)
 
 from .functions import Calling
+from .joins import AsTheyCome, Together
+
+
+class Waves(Together):
+    """Takes as many inputs as the one output edge holds, sends their outputs at once, and waits until all are read."""
+
+    paces_itself = True
+
+    def check(self, name: str, buffers: Sequence[int | None]) -> None:
+        if len(buffers) != 1 or buffers[0] is None:
+            raise GraphError(f"node {name!r} works in waves, so it needs one output edge, with a buffer")
+
+    def begin(self, node: NodeState) -> None:
+        super().begin(node)
+        [(self._outlet, self._size)] = [(edge, edge.buffer) for edge in node.outlets if edge.buffer]
+
+    def pick(self, most: int) -> Pick | None:
+        taken = self.node.position % self._size
+        if not taken and (self._outlet.load or self.node.has_open_work):
+            return None
+        return super().pick(min(most, self._size - taken))
+
+    def withholds(self) -> bool:
+        is_whole = self.node.position % self._size == 0 or self.node.end() is not None
+        return not is_whole or self.node.is_running
+
+
+class Loop(AsTheyCome):
+    """Takes what comes round the cycle before anything new."""
+
+    closes_loop = True
 
 
 def _pass_on(*inputs: Any) -> Any:
@@ -16,7 +57,7 @@ def _pass_on(*inputs: Any) -> Any:
 class _Firing(Calling[Any, Any]):
     """Fires when every input has an item and every output has credit."""
 
-    input_join = Join("all", strict=True)
+    input_policy = Together()
 
     def __init__(
         self,
@@ -56,7 +97,7 @@ class Start(Compute):
     """Admits items in waves as large as its one output's buffer: all are sent at once, and all must be processed
     before the next wave begins."""
 
-    in_waves = True
+    input_policy = Waves()
     single_worker = True
 
 
@@ -106,7 +147,7 @@ class Cond(Calling[Any, Any]):
     """
 
     outputs = ("loop", "done")
-    input_join = Join("any", strict=True)
+    input_policy = Loop()
     single_worker = True
     keeps_items = True
 
@@ -155,7 +196,7 @@ class Sink(Node[Any, None]):
     """Counts the items of all its inputs, which `stats()` shows. With `expect`, another count is an error."""
 
     outputs = ()
-    input_join = Join("any")
+    input_policy = AsTheyCome()
     single_worker = True
     draws_random = False
 

@@ -245,7 +245,7 @@ SCALE = Scale(1)
     ("first", "give", "change"),
     [
         (same, lambda _: [Defaulted()], lambda rows: rows[0].tags.append(1) or len(rows[0].tags)),
-        (same, lambda _, tags=[]: [tags], lambda rows: rows[0].append(1) or len(rows[0])),  # noqa: B006
+        (same, lambda _, tags=[]: [tags], lambda rows: rows[0].append(1) or len(rows[0])),
         (same, lambda _: [SCALE], lambda rows: (rows[0].by, setattr(rows[0], "by", 0))[0]),
         (lambda _: np.ones(2), lambda x: [x, x[:1]], lambda pair: pair[0].fill(0) or pair[1][0]),
     ],

@@ -332,7 +332,7 @@ def test_no_edge_exceeds_its_credit_and_a_graph_ends_or_is_reported(data, schedu
 
             def checked():
                 settle()
-                assert all(e.load <= e.buffer for stage in session.router.stages for e in stage.intake.edges)
+                assert all(e.load <= e.buffer for stage in session.router.stages for e in stage.inputs.edges)
 
             session.router.settle = checked
             return session

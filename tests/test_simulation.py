@@ -17,7 +17,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from recipes import CHAINS, FAILING, FAULTY, SOUND, Recipe, Step, Tuning, recipes, tunings
 
 from headrace.engine import HeadraceError, WorkerDied
-from headrace.engine.protocol.messages import Progress
+from headrace.engine.protocol.messages import Begin, Progress
 from headrace.engine.runtimes.simulation import JobKilled
 from headrace.engine.scheduler import cuts, stage, tasks
 from headrace.engine.testing import SimulatedCarrier
@@ -42,7 +42,7 @@ def test_a_random_graph_equals_its_plain_loop_in_every_epoch(recipe, tuning, sch
 
 
 def positions(carrier):
-    return [stage.position for stage in carrier.simulation.router.stages if stage.spec.inlets]
+    return [stage.inputs.position for stage in carrier.simulation.router.stages if stage.spec.inlets]
 
 
 @given(
@@ -231,6 +231,17 @@ class EdgesReplayAndCuts(RuleBasedStateMachine):
             with self.carrier:
                 self.consume(10**6)
                 assert self.seen == self.expected
+                self.nothing_stays_held()
+
+    def nothing_stays_held(self):
+        router = self.simulation.router
+        router.receive(router.caller, Begin(0, "", 0, 0, False, None))
+        router.abandon()
+        regions = [replica.region for replica in router.interceptors() if replica.region]
+        for replica in router.interceptors():
+            replica.drop_commands()
+        assert not any(replica.unread_bytes for replica in router.interceptors())
+        assert not any(region.live_bytes for region in regions)
 
 
 def test_edges_replay_and_cuts():

@@ -122,6 +122,8 @@ class Cluster:
                         if item_range.which is None
                         else np.asarray(item_range.index)[item_range.which == number]
                     )
+                    if not len(items):  # then the frame may have been freed
+                        continue
                     size = reader.fetch(
                         source, frame, items, oversize=frame.size > self._router.plan.window_bytes
                     )

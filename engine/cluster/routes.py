@@ -1,7 +1,7 @@
 """The way from the supervisor to each host: frames first, then the mail that names them, in order.
 
-Calls to Ray wait on threads of their own. Those never touch the router's objects, whose memory is freed by
-reference counts: each hands its outcome back to the event loop.
+Calls to Ray wait on threads of their own. Those never touch the router's objects:
+each hands its outcome back to the event loop.
 """
 
 import collections
@@ -10,7 +10,6 @@ import functools
 import itertools
 import socket
 import threading
-import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -52,9 +51,10 @@ class Route:
         serial, region, _, length = frame.ref
         if not self._copied.add(serial) and frame.size == length:
             return 0
+        frame.adjust(held=1)
         self._held.append(frame)
         if oversize:
-            weakref.finalize(frame, self.give_up, Unused(region, serial))
+            frame.on_free += (functools.partial(self.give_up, Unused(region, serial)),)
         size = length + max(0, frame.size - length) * len(items) // frame.count
         self._wants.setdefault(source, []).append(Want(frame.ref, frame.size, items, size, oversize))
         return size
@@ -69,7 +69,8 @@ class Route:
         )
 
     def _landed(self, number: int, _: object) -> None:
-        del self._under_way[number]
+        for frame in self._under_way.pop(number):
+            frame.adjust(held=-1)
 
 
 class Away(Route):

@@ -5,6 +5,7 @@ from typing import Any
 from ..errors import GraphError
 from .flow import SourceNode
 from .given import state_holders
+from .inputs import InputPolicy
 from .node import MOST_PORTS, Node, Transform, defines, is_plain_transform
 
 
@@ -46,10 +47,6 @@ def refuse_state(who: str, function: object) -> None:
         )
 
 
-def takes_messages(node: Node[Any, Any]) -> bool:
-    return node.input_join is not None and node.input_join.rule == "messages"
-
-
 def _refuse_shared_state(who: str, function: object) -> None:
     """Each key group gets a deep copy of its node, and that does not copy what a function closes over or names."""
     for holder in state_holders(function, only_uncopied=True):
@@ -66,17 +63,17 @@ def _applies(node: Transform[Any, Any]) -> bool:
 def check_placed(node: Node[Any, Any], who: str, inputs: int) -> None:
     check_contract(node, who)
     options = node.node_options
-    keyed = options.key is not None
+    keyed, policy = options.key is not None, node.input_policy or InputPolicy()
     if isinstance(node, SourceNode):
         if inputs:
             raise GraphError(f"{who} is a source, so it cannot come after another node")
         if keyed or options.buffer is not None:
             raise GraphError(f"{who} is a source: it has no input for key or buffer to apply to")
-    elif inputs > 1 and (node.input_join is None or node.input_join.patience):
+    elif inputs > 1 and not policy.joins:
         raise GraphError(f"{who} cannot take {inputs} inputs")
-    elif not inputs and (node.input_join is None or (node.input_limit is None and not takes_messages(node))):
+    elif not inputs and not (policy.is_conversing or (policy.joins and node.input_limit is not None)):
         raise GraphError(f"{who} has no input")
-    if keyed and (node.input_join is not None or defines(node, "commit")):
+    if keyed and (node.input_policy is not None or defines(node, "commit")):
         raise GraphError(f"{who} cannot take a key")
     if keyed and not node.stateless:
         for function in filter(callable, vars(node).values()):

@@ -24,6 +24,7 @@ import numpy as np
 
 from headrace.storage import HeadraceError
 
+from .inputs import InputPolicy, MessageType
 from .options import NodeOptions, Options
 
 SKIP: Any = object()
@@ -82,33 +83,8 @@ class Chaining(enum.Flag):
     """It runs none of the user's code and was given no `workers`, so it may take those of the step after it."""
 
 
-@dataclass(frozen=True)
-class Join:
-    """How a node takes items from several inputs.
-
-    `all` takes one from each, as a tuple; if `strict`, inputs of unequal length are an error. `any` takes
-    whatever comes first; if `strict`, what goes round a cycle must come back one for one, in order. `draw`
-    picks the input by `weights` and the seed; if `strict`, it ends as soon as it picks an input that has ended.
-    `messages` is `any` with a call for each other event too; see `Event`.
-    """
-
-    rule: Literal["all", "any", "draw", "messages"]
-    strict: bool = False
-    weights: tuple[float, ...] = ()
-    patience: tuple[int, float] | None = None
-    """With `any`: a group size and seconds. A group that stays incomplete for so long is ended by TIME_IS_UP."""
-
-
-class MessageType(enum.IntEnum):
-    STOP = 1
-    DATA_IS_READY = 2
-    DATA_IS_USELESS = 3
-    START = 6
-    TIME_IS_UP = 7
-
-
 class Event(NamedTuple):
-    """Why `process` is called, for a node that takes its inputs by the rule `any` or `messages`."""
+    """Why `process` is called, for a node that has an input policy which `is_racing`."""
 
     type: MessageType = MessageType.DATA_IS_READY
     peer: str | None = None
@@ -201,9 +177,8 @@ class Node[In, Out]:
     """The node takes no more items than this in an epoch."""
     state_period: int = 1
     """The state is smallest after each so many inputs, which is when the engine prefers to take a snapshot."""
-    input_join: Join | None = None
-    in_waves: bool = False
-    """It sends as many outputs at once as its one edge holds, and then waits until all are processed."""
+    input_policy: InputPolicy | None = None
+    """How its inputs are taken, unless they are those of one edge, as they come."""
     is_async: bool = False
     """`apply` returns an awaitable."""
     single_worker: bool = False

@@ -29,13 +29,13 @@ def _activity(stage: Stage, replica: Replica) -> int:
         return BLOCKED
     if replica.commands:
         return STARTING if replica.commands[0].kind == BEGIN else BUSY
-    if stage.phase >= ENDED or stage.position == stage.spec.limit:
+    if stage.phase >= ENDED or stage.inputs.position == stage.spec.limit:
         return FINISHED
     if replica.region is None:
         return STARTING
     tail = [stage, *stage.followers][-1]
     wanted = tail.spec.is_end or any(edge.hungry for edge in tail.outlets)
-    lacks_input = not all(edge.queued for edge in stage.intake.edges)
+    lacks_input = not all(edge.queued for edge in stage.inputs.edges)
     return STARVED if lacks_input and wanted and replica.has_room() else BLOCKED
 
 
@@ -51,7 +51,7 @@ def counts(router: Router) -> dict[str, NodeStats]:
             is_source=not spec.inlets,
             hosts=tuple(replica.host for replica in replicas if replica.host),
             total=None if spec.inlets else spec.limit,
-            queued=sum(edge.queued for edge in router.stages[number].intake.edges) if router.stages else 0,
+            queued=sum(edge.queued for edge in router.stages[number].inputs.edges) if router.stages else 0,
             chain=tuple(router.plan.specs[member].name for member in chain if len(chain) > 1),
             unread_bytes=unread,
             kept_bytes=max(0, live - unread),
@@ -66,8 +66,8 @@ def _input_of(stage: Stage) -> tuple[int, int, bool]:
         task.size - max(task.progress.done, sum(subtask.progress.done for subtask in task.subtasks))
         for task in tasks
     )
-    queued = sum(edge.queued for edge in stage.intake.edges)
-    return stage.position - unfinished, stage.position + queued, stage.phase >= ENDED
+    queued = sum(edge.queued for edge in stage.inputs.edges)
+    return stage.inputs.position - unfinished, stage.inputs.position + queued, stage.phase >= ENDED
 
 
 def _fill(edge: Edge) -> float:
@@ -116,7 +116,7 @@ class Meter:
                 busy=share[BUSY],
                 starved=share[STARVED],
                 blocked=share[BLOCKED],
-                fill=max(map(_fill, stages[number].intake.edges), default=0.0) if stages else 0.0,
+                fill=max(map(_fill, stages[number].inputs.edges), default=0.0) if stages else 0.0,
                 private_bytes=sum(seen[each].private_bytes for each in replicas if each in seen),
                 cpu_s=self._cpu_s[number],
             )

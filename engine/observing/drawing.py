@@ -35,7 +35,7 @@ class Drawing:
         for reader, inlets in enumerate(readers):
             for inlet in inlets:
                 writer = specs[inlet.stage]
-                has_choice = len(writer.ports) > 1 and not writer.takes_messages
+                has_choice = len(writer.ports) > 1 and not writer.policy.is_conversing
                 self._edges.append(
                     _Edge(inlet.stage, reader, printable(writer.ports[inlet.port]) * has_choice)
                 )

@@ -58,7 +58,7 @@ def is_at_work(replica: Replica) -> bool:
 def sight(
     router: Router, arena: Arena, seen: Mapping[Replica, Vitals]
 ) -> tuple[list[Sighting], list[ItemRange]]:
-    """Also gives the runs to hold on to while the caller reads the items. What is not `seen` runs in the caller."""
+    """Also gives the ranges to hold while the caller reads the items. What is not `seen` runs in the caller."""
     sightings, held, doing = [], [], dict(activities(router))
     for replica in router.interceptors():
         if replica.dormant:
@@ -80,7 +80,7 @@ def sight(
                     index = position - subtask.start
                     index = index if subtask.picks is None else subtask.picks.tolist().index(index)
                     text = f"is on item {position}"
-                    columns = [column.unleased()[index : index + 1] for column in subtask.columns]
+                    columns = [column[index : index + 1] for column in subtask.columns]
         held += columns
         selections = tuple(column.selection() for column in columns)
         chain = [router.plan.specs[twin.stage].name for twin in router.twins_of(replica)]

@@ -93,8 +93,8 @@ class Trace:
             if router.running or count != self._counted[number]:
                 rate = round((count - self._counted[number]) * 1e6 / max(1, now - self._counted_at), 1)
                 self._add(stage.replicas[0], "C", "items", ts=self._counted_at, args={"per second": rate})
-                if stage.intake.edges:
-                    queued = sum(edge.queued for edge in stage.intake.edges)
+                if stage.inputs.edges:
+                    queued = sum(edge.queued for edge in stage.inputs.edges)
                     self._add(stage.replicas[0], "C", "items", ts=now, args={"queued": queued})
             self._counted[number] = count
         self._counted_at = now

@@ -49,7 +49,7 @@ def _can_lead(spec: Spec, step: Step) -> bool:
         and len(spec.ports) == 1
         and not (spec.stateful or spec.finishes or spec.concurrent or spec.has_frame_hook)
         and (spec.limit, spec.cycle, node.runs_in_caller) == (None, None, "never")
-        and not (spec.in_waves or spec.takes_messages or any(inlet.buffer for inlet in spec.inlets))
+        and not (spec.policy.is_conversing or any(inlet.buffer for inlet in spec.inlets))
         and _sets_only(node.node_options, _OF_A_HEAD)
         and (is_plain_transform(node) or (node.deterministic and not node.draws_random))
     )

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..graph.node import Job, Join, Node
+from ..graph.inputs import InputPolicy
+from ..graph.node import Job, Node
 from ..graph.options import Options
 from ..system import usable_cpus
 
@@ -39,8 +40,7 @@ class Spec:
     commits: bool = False
     limit: int | None = None
     state_period: int = 1
-    join: Join | None = None
-    in_waves: bool = False
+    policy: InputPolicy = field(default_factory=InputPolicy)
     grows: bool = False
     """It starts with one worker, and gets more as its measured cost asks for them."""
     concurrent: bool = False
@@ -70,15 +70,6 @@ class Spec:
     def shares_work(self) -> bool:
         """Whether any of several workers could take any item."""
         return self.options.replicas > 1 and not self.keyed and not self.concurrent
-
-    @property
-    def heads_loop(self) -> bool:
-        """What it sends round its cycle must come back one for one, in order."""
-        return self.join == Join("any", strict=True)
-
-    @property
-    def takes_messages(self) -> bool:
-        return self.join is not None and self.join.rule == "messages"
 
 
 @dataclass(frozen=True)
@@ -116,8 +107,7 @@ class Plan:
         while waiting:
             number = waiting.pop()
             spec = self.specs[number]
-            as_they_come = spec.join is not None and spec.join.rule in ("any", "messages")
-            if as_they_come or (number != stage and not spec.options.ordered):
+            if spec.policy.is_racing or (number != stage and not spec.options.ordered):
                 return f"their order depends on timing at node {spec.name!r}; take the id before that"
             waiting += {inlet.stage for inlet in spec.inlets} - seen
             seen.update(waiting)

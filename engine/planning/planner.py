@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ..errors import GraphError
-from ..graph.checks import check_placed, takes_messages
+from ..graph.checks import check_placed
 from ..graph.flow import Flow, Origin
+from ..graph.inputs import InputPolicy
 from ..graph.node import Job, Node, defines
 from ..graph.wiring import Graph
 from ..protocol.messages import DEAD_LETTER
@@ -38,14 +39,14 @@ def make_plan(
     numbers = {id(origin.vertex): number for number, origin in enumerate(origins)}
     steps = [Step(origin.node) for origin in origins]
     names = list(_names([step.node for step in steps]))
-    ports = [[] if takes_messages(step.node) else list(step.node.outputs) for step in steps]
+    ports = [[] if _is_conversing(step.node) else list(step.node.outputs) for step in steps]
 
     def connect(flow: Flow[Any], reader: str, buffer: int | None = None, key: Any = None) -> Inlet:
         source = flow.origin()
         writer, port = numbers[id(source.vertex)], source.port
         if not source.node.outputs:
             raise GraphError(f"node {reader!r} comes after {names[writer]!r}, a sink without outputs")
-        if takes_messages(source.node):  # it addresses each reader by name
+        if _is_conversing(source.node):  # it addresses each reader by name
             port = len(ports[writer])
             ports[writer].append(reader)
             if port >= DEAD_LETTER:
@@ -66,11 +67,15 @@ def make_plan(
 
     specs = _mark_cycles([_spec(*each) for each in zip(steps, names, inlets, ports, strict=True)])
     for number, spec in enumerate(specs):
-        buffers = [inlet.buffer for each in inlets for inlet in each if inlet.stage == number]
-        if spec.in_waves and (len(buffers) != 1 or buffers[0] is None):
-            raise GraphError(f"node {spec.name!r} works in waves, so it needs one output edge, with a buffer")
+        spec.policy.check(
+            spec.name, [inlet.buffer for each in inlets for inlet in each if inlet.stage == number]
+        )
     specs = plan_chains(specs, steps, open_ends) if chain else specs
     return Plan(specs, tuple(open_ends), job, _window_bytes(specs, memory), max_errors), steps
+
+
+def _is_conversing(node: Node[Any, Any]) -> bool:
+    return node.input_policy is not None and node.input_policy.is_conversing
 
 
 def _spec(step: Step, name: str, inlets: tuple[Inlet, ...], ports: list[str]) -> Spec:
@@ -90,8 +95,7 @@ def _spec(step: Step, name: str, inlets: tuple[Inlet, ...], ports: list[str]) ->
         has_frame_hook=defines(node, "process_frame"),
         limit=node.input_limit,
         state_period=node.state_period if options.key is None else 1,
-        join=node.input_join,
-        in_waves=node.in_waves,
+        policy=node.input_policy or InputPolicy(),
         is_end=not ports or defines(node, "commit"),
     )
 
@@ -115,7 +119,7 @@ def _mark_cycles(specs: list[Spec]) -> tuple[Spec, ...]:
         inlets = [
             dataclasses.replace(i, in_cycle=i.stage in cycle, returns=i.stage in body) for i in spec.inlets
         ]
-        if spec.heads_loop:
+        if spec.policy.closes_loop:
             for member in (specs[other] for other in body & cycle):
                 if not member.options.ordered or member.options.on_error == "skip":
                     raise GraphError(

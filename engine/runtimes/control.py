@@ -15,7 +15,7 @@ from ..observing.activity import Sampler
 from ..observing.stats import Vitals
 from ..processes.backend import Backend
 from ..processes.poller import Peer, Poller
-from ..scheduler.ranges import ItemRange
+from ..scheduler.ranges import ItemRange, replace_held
 from ..scheduler.replica import Replica
 from ..scheduler.router import Router
 from ..transport.arena import Arena
@@ -97,5 +97,6 @@ class Control:
 
     def _answer(self, peer: Peer, value: object, held: Sequence[ItemRange] = ()) -> None:
         if peer.is_open:
-            peer.on_readable = functools.partial(lambda peer, _held: peer.close(), peer, held)
+            replace_held((), held)
+            peer.on_readable = lambda: (peer.close(), replace_held(held, ()))  # type: ignore[func-returns-value]
             self._backend.bring(held, functools.partial(peer.write, pack(value)))

@@ -152,7 +152,7 @@ class InlineSession:
     def dump(self) -> str:
         from ..observing.dump import describe, sight
 
-        sightings, _held = sight(self.router, self.arena, {})
+        sightings, _ = sight(self.router, self.arena, {})
         return describe(sightings, self.arena, self._classes, self._threads)
 
     def pids(self) -> dict[str, list[int]]:
@@ -160,8 +160,7 @@ class InlineSession:
 
     @contextlib.contextmanager
     def cut(self, consumed: int | None) -> Iterator[dict[str, Any]]:
-        cut, _held = self.router.cut(consumed)
-        yield cut
+        yield self.router.cut(consumed)[0]  # nothing is freed meanwhile, for the router stands still
         self.router.request_snapshots()
 
     def close(self) -> list[Message]:

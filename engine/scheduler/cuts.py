@@ -28,7 +28,7 @@ def save(stage: Stage, held: list[ItemRange], consumed: int | None) -> dict[str,
     """`consumed` is for the caller's stage: the number of items that its loop has been given."""
 
     def hold(item_range: ItemRange) -> object:
-        held.append(item_range.unleased())
+        held.append(item_range)
         return item_range.selection()
 
     tasks = []
@@ -59,9 +59,9 @@ def save(stage: Stage, held: list[ItemRange], consumed: int | None) -> dict[str,
             )
     return {
         "phase": stage.phase,
-        "position": stage.position,
-        "closed": stage.intake.closed,
-        "intake": stage.intake.state,
+        "position": stage.inputs.position,
+        "closed": stage.inputs.closed,
+        "intake": stage.inputs.policy.state,
         "base": [hold(item_range) for item_range in stage.base],
         "digest": stage.base_digest,
         "tasks": tasks,
@@ -73,7 +73,7 @@ def save(stage: Stage, held: list[ItemRange], consumed: int | None) -> dict[str,
                 )
                 for item_range in edge.ranges
             ]
-            for edge in stage.intake.edges
+            for edge in stage.inputs.edges
         ],
     }
 
@@ -91,12 +91,12 @@ def map_ranges(cut: dict[str, Any], change: Callable[[Any], Any]) -> None:
 def load(stage: Stage, saved: dict[str, Any], region: Region, arena: Arena) -> None:
     def place(item_range: tuple[int, bytes], groups: tuple[bytes, ...] = ()) -> ItemRange:
         count, data = item_range
-        offset = region.live_bytes  # nothing in a new region is freed while the cut is loaded
+        offset = region.live_bytes  # only the last frames of a new region can have been freed
         arena.view(region.number, offset, len(data))[:] = data
         return ItemRange.of(Frame(region, offset, len(data), len(data), count, groups))
 
-    stage.phase, stage.position = saved["phase"], saved["position"]
-    stage.intake.closed, stage.intake.state = saved["closed"], saved["intake"]
+    stage.phase, stage.inputs.position = saved["phase"], saved["position"]
+    stage.inputs.closed, stage.inputs.policy.state = saved["closed"], saved["intake"]
     stage.base = [place(item_range) for item_range in saved["base"]]
     stage.base_digest = saved.get("digest")
     for entry in saved["tasks"]:
@@ -118,10 +118,13 @@ def load(stage: Stage, saved: dict[str, Any], region: Region, arena: Arena) -> N
         elif task.progress.done or task.progress.extra:
             task.passed = None
         stage.backlog.append(task)
-    for edge, ranges in zip(stage.intake.edges, saved["edges"], strict=True):
+    for edge, ranges in zip(stage.inputs.edges, saved["edges"], strict=True):
         for item_range, groups in ranges:
-            edge.put(place(item_range, () if edge.key_slot is None else (groups,) * (edge.key_slot + 1)))
-        if stage.intake.closed or stage.phase == CANCELLED:
+            edge.put(
+                placed := place(item_range, () if edge.key_slot is None else (groups,) * (edge.key_slot + 1))
+            )
+            placed.release()
+        if stage.inputs.closed or stage.phase == CANCELLED:
             edge.cancel()
     if stage.phase == ENDED:
         stage.end_outlets()

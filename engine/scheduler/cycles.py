@@ -9,7 +9,7 @@ _MOST_ITEMS = 4096
 
 
 class Cycle:
-    """Nodes that can all reach each other. It keeps no stage, because stages refer to it."""
+    """Owns the admission and the end of nodes that can all reach each other."""
 
     def __init__(self, members: dict[int, Stage], wake: Callable[[int], None]) -> None:
         self._members = list(members)
@@ -17,7 +17,7 @@ class Cycle:
         self._tasks = [tasks for stage in members.values() for tasks in (stage.open, stage.backlog)]
         self._replicas = [replica for stage in members.values() for replica in stage.replicas]
         self._sizers = [stage.sizer for stage in members.values()]
-        inlets = [edge for stage in members.values() for edge in stage.intake.edges]
+        inlets = [edge for stage in members.values() for edge in stage.inputs.edges]
         self._inner = [edge for edge in inlets if edge.in_cycle]
         self._entries = [edge for edge in inlets if not edge.in_cycle]
         # While any one edge could hold all the items, some node can always go on.
@@ -47,7 +47,9 @@ class Cycle:
             self._last_room = room
         elif not (self._ended or any(self._tasks) or any(edge.ranges for edge in self._inner)):
             members = [stages[number] for number in self._members]
-            if not any(stage.intake.has_news() or stage.intake.awaits_alarm for stage in members):
+            if not any(
+                stage.inputs.policy.has_news() or stage.inputs.policy.awaits_alarm() for stage in members
+            ):
                 self._ended = True
                 for edge in self._inner:
                     edge.ended = True
@@ -59,7 +61,7 @@ def find_cycles(stages: list[Stage], wake: Callable[[int], None]) -> dict[int, C
     for number in {stage.spec.cycle for stage in stages if stage.spec.cycle is not None}:
         members = {n: stage for n, stage in enumerate(stages) if stage.spec.cycle == number}
         cycles[number] = cycle = Cycle(members, wake)
-        in_loop = any(stage.spec.heads_loop for stage in members.values())
+        in_loop = any(stage.spec.policy.closes_loop for stage in members.values())
         for stage in members.values():
-            stage.intake.admits, stage.intake.in_loop = cycle.room, in_loop
+            stage.inputs.admits, stage.inputs.in_loop = cycle.room, in_loop
     return cycles

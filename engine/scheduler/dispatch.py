@@ -9,11 +9,10 @@ import sys
 from collections.abc import Callable
 
 from ..protocol.messages import BEGIN, DEAD_LETTER, WORK, Message, Route
-from .edge import Edge
-from .inputs import Intake
+from .inputs import Inputs
 from .replica import Replica
 from .sizing import TaskSizer
-from .tasks import Subtask, Task
+from .tasks import Claims, Subtask, Task
 
 _MOST_OPEN_TASKS = 4096
 _LOOKAHEAD = 4
@@ -23,25 +22,25 @@ class Dispatcher:
     def __init__(
         self,
         replicas: list[Replica],
-        intake: Intake,
+        inputs: Inputs,
         sizer: TaskSizer,
         post: Callable[[Replica, Message], None],
     ) -> None:
-        self._spec = intake.spec
+        self._spec = inputs.spec
         self._replicas = replicas
-        self._intake = intake
-        self._inlets, self._outlets, self.open = intake.edges, intake.outlets, intake.open
+        self._inputs = inputs
+        self._inlets, self._outlets, self.open = inputs.edges, inputs.outlets, inputs.open
         self._route: Route | None = None
         self._is_end = self._spec.is_end
         self._bounded = [edge for edge in self._outlets if edge.buffer is not None]
         self._sizer = sizer
         self._post = post
-        self.wave = self._bounded[0].buffer if self._spec.in_waves else None
+        self._policy = inputs.policy
         self.recycles = bool(self._spec.options.max_items or self._spec.options.max_memory)
         self.open_bytes = 0
         """The size of the open tasks' inputs, which are kept while a slow task holds up the later ones."""
 
-    def lead_to(self, tail: Intake, depth: int) -> None:
+    def lead_to(self, tail: Inputs, depth: int) -> None:
         """From now on tasks include so many followers, and the last one's readers decide how many are wanted."""
         self._outlets, self._is_end = tail.outlets, tail.spec.is_end
         self._route = Route(depth, is_read=bool(tail.outlets)) if depth else None
@@ -49,7 +48,7 @@ class Dispatcher:
     @property
     def overdraws(self) -> bool:
         """In a wave or a loop the number of items is bounded, and waiting for memory would jam it."""
-        return self._spec.in_waves or self._intake.in_loop
+        return self._policy.paces_itself or self._inputs.in_loop
 
     def wants_more(self) -> bool:
         workers = len(self._replicas) * self._spec.options.concurrency
@@ -87,16 +86,14 @@ class Dispatcher:
                 )
                 if edge.buffer is not None:
                     size = min(size, edge.room + edge.queued)
-        if self.wave:
-            size = min(size, self._rest_of_wave(self.wave, position))
-        elif self._bounded and not self._intake.runs_ahead:
+        if self._bounded and not (self._policy.paces_itself or self._policy.is_conversing):
             size = min(size, self._room_in_buffers())
         if self.recycles:
             for each in self._replicas if spec.keyed else (replica,):
                 size = min(size, each.recycling.most_items(spec.options))
         return size
 
-    def assign(self, task: Task, replica: Replica, claims: list[tuple[Edge, int]]) -> None:
+    def assign(self, task: Task, replica: Replica, claims: Claims) -> None:
         task.share_out(replica.index, len(self._replicas), claims)
         self.open.append(task)
         self.open_bytes += task.input_bytes
@@ -109,7 +106,7 @@ class Dispatcher:
                 self._post(replica, replica.credit(self._item_room(replica)))
             if subtask.given_before and not self._spec.stateful and not subtask.progress.extra:
                 subtask.progress = subtask.progress._replace(first=subtask.progress.done)
-            replica.commands.append(subtask)
+            replica.add_command(subtask)
             self._post(replica, subtask.command(replica.suspect, replica.give_backs, self._route))
 
     def attend(self) -> None:
@@ -122,11 +119,6 @@ class Dispatcher:
                     self._post(replica, replica.credit(rooms, size=blocked.size))
             elif replica.region is not None and replica.region.freed_bytes > replica.window_bytes:
                 self._post(replica, replica.credit(self._item_room(replica)))
-
-    def _rest_of_wave(self, wave: int, position: int) -> int:
-        if position % wave == 0 and (self._bounded[0].load or any(task.kind == WORK for task in self.open)):
-            return 0
-        return wave - position % wave
 
     def _room_in_buffers(self) -> int:
         """The inputs whose outputs would fit, if each had one. Every call but one may wait with an item in hand."""
@@ -164,7 +156,7 @@ class Dispatcher:
 
     def _item_room(self, replica: Replica) -> dict[int, int] | None:
         """For each port with a `buffer`, how many more items the replica may publish."""
-        if not self._bounded or self.wave:
+        if not self._bounded or self._policy.paces_itself:
             return None
         waiting = any(
             subtask.outputs

@@ -1,6 +1,9 @@
 """An edge as the router keeps it: the runs that its reader has not been given yet, in their final order."""
 
 import collections
+import itertools
+
+import numpy as np
 
 from ..planning.plan import Inlet
 from ..protocol.failure import Failure
@@ -17,9 +20,11 @@ class Edge:
         self.buffer, self.in_cycle = inlet.buffer, inlet.in_cycle
         self.ranges: collections.deque[ItemRange] = collections.deque()
         self.queued = 0
+        """Items that wait in `ranges`."""
         self.load = 0
         """Items that were sent and are not yet fully processed."""
         self.finished = 0
+        """Items that have been fully processed."""
         self.is_watched = inlet.buffer is not None
         """Its writer needs to hear of each processed item."""
         self.demand = workers
@@ -29,6 +34,7 @@ class Edge:
         self.error: Error | None = None
         """What comes after the last run, if the edge has ended badly."""
         self.cancelled = False
+        """Its reader wants nothing more."""
 
     @property
     def hungry(self) -> bool:
@@ -46,22 +52,45 @@ class Edge:
     def drained(self) -> bool:
         return self.ended and not self.ranges
 
+    @property
+    def ready(self) -> int:
+        """How many items can be taken without joining ranges."""
+        return len(self.ranges[0]) if self.ranges else 0
+
+    def portion(self, most: int) -> int:
+        """How many items, up to `most`, make a good task."""
+        count = self.ready
+        if count > most:
+            return -(count // (count // -most))  # equal slices, rather than a scrap at the end
+        # A keyed task costs a command to every replica, so it takes in all the ranges that fit.
+        for item_range in itertools.islice(self.ranges, 1, None) if self.key_slot is not None else ():
+            if count + len(item_range) > most:
+                break
+            count += len(item_range)
+        return count
+
     def put(self, item_range: ItemRange) -> None:
         if not self.cancelled:
+            item_range.hold(leased=True)
             self.ranges.append(item_range)
             self.queued += len(item_range)
             self.load += len(item_range)
 
     def take(self, count: int) -> ItemRange:
-        """Take from the first run, which holds at least `count` items."""
-        item_range = self.ranges[0]
+        """Take the next items. Their hold and their lease pass to the taker."""
         self.queued -= count
-        if count == len(item_range):
-            return self.ranges.popleft()
-        self.ranges[0] = item_range[count:]
-        return item_range[:count]
+        taken = []
+        while count:
+            taken.append(item_range := self.ranges.popleft())
+            if count < len(item_range):
+                taken[-1] = item_range[:count]
+                self.ranges.appendleft(item_range[count:])
+            count -= len(taken[-1])
+        if len(taken) == 1:
+            return taken[0]
+        return ItemRange.interleave(taken, np.repeat(np.arange(len(taken)), list(map(len, taken))))
 
     def cancel(self) -> None:
-        self.cancelled = True
-        self.ranges.clear()
-        self.queued = 0
+        self.cancelled, self.queued = True, 0
+        while self.ranges:
+            self.ranges.pop().release(leased=True)

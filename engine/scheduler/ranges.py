@@ -1,11 +1,12 @@
 """The router's view of items: where they lie, never what they are.
 
-A frame's memory is freed when the last run that refers to it is dropped, and its writer gets the credit back
-when the last lease on it is dropped. Both rest on reference counts, so nothing here may be part of a cycle.
+Whatever stores a range calls `hold`, and later `release`. A frame's memory is freed when none of its items is held.
+A hold may come with a *lease*, which says that a reader has yet to process the items; the writer gets its credit back
+when the last lease ends. Both count items, so cutting a range in two, or joining ranges, needs no call.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -24,14 +25,26 @@ class Region:
         """Offsets of frames that the writer may reuse, and has not been told of."""
         self.freed_bytes = 0
         self.live_bytes = 0
-        self._on_unused = on_unused
+        self._on_unused, self._is_closed = on_unused, False
 
-    def __del__(self) -> None:
-        self._on_unused(self.number)
+    def free(self, offset: int, size: int) -> None:
+        self.freed.append(offset)
+        self.freed_bytes += size
+        self.live_bytes -= size
+        if self._is_closed:
+            self.close()
+
+    def close(self) -> None:
+        """Note that nothing more will be written to it."""
+        self._is_closed = True
+        if not self.live_bytes:
+            self._on_unused(self.number)
 
 
 class Frame:
-    __slots__ = ("__weakref__", "count", "groups", "ref", "region", "size")
+    """Items that were published together. It begins with each of them held and leased once, by its maker."""
+
+    __slots__ = ("_held", "_leased", "count", "groups", "on_free", "on_read", "ref", "region", "size")
 
     def __init__(
         self, region: Region, offset: int, length: int, size: int, count: int, groups: Sequence[bytes] = ()
@@ -39,50 +52,39 @@ class Frame:
         self.ref: FrameRef = (next(_serials), region.number, offset, length)
         self.region = region
         self.size = size
-        self.count = count
+        self.count = self._held = self._leased = count
         self.groups = groups
         """For each keyed reader, the key group of each item."""
+        self.on_read: Callable[[Frame], None] | None = None
+        self.on_free: tuple[Callable[[], None], ...] = ()
         region.live_bytes += size
 
-    def __del__(self) -> None:
-        self.region.freed.append(self.ref[2])
-        self.region.freed_bytes += self.size
-        self.region.live_bytes -= self.size
-
-
-class Lease:
-    """Counts a frame against its writer's credit while some reader has yet to process it."""
-
-    __slots__ = ("_on_read", "_size")
-
-    def __init__(self, size: int, on_read: Callable[[int], None]) -> None:
-        self._size = size
-        self._on_read = on_read
-
-    def __del__(self) -> None:
-        self._on_read(self._size)
+    def adjust(self, held: int, leased: int = 0) -> None:
+        """Add to the numbers of held and leased items, or take from them."""
+        assert self._held > 0, "a frame was used after it had been freed"
+        self._held += held
+        self._leased += leased
+        if leased and not self._leased and self.on_read is not None:
+            self.on_read(self)
+        if not self._held:
+            for call in self.on_free:
+                call()
+            self.region.free(self.ref[2], self.size)
 
 
 class ItemRange:
     """Consecutive items of a stream. Within each frame their indices rise."""
 
-    __slots__ = ("frames", "index", "leases", "which")
+    __slots__ = ("frames", "index", "which")
 
-    def __init__(
-        self,
-        frames: tuple[Frame, ...],
-        which: Indices | None,
-        index: Indices | range,
-        leases: tuple[Lease, ...] = (),
-    ) -> None:
+    def __init__(self, frames: tuple[Frame, ...], which: Indices | None, index: Indices | range) -> None:
         self.frames = frames
         self.which = which
         self.index = index
-        self.leases = leases
 
     @classmethod
-    def of(cls, frame: Frame, *leases: Lease) -> ItemRange:
-        return cls((frame,), None, range(frame.count), leases)
+    def of(cls, frame: Frame) -> ItemRange:
+        return cls((frame,), None, range(frame.count))
 
     @classmethod
     def interleave(cls, ranges: Sequence[ItemRange], turns: Indices) -> ItemRange:
@@ -96,17 +98,23 @@ class ItemRange:
             which[places] = len(frames) if item_range.which is None else item_range.which + len(frames)
             index[places] = item_range._indices()
             frames += item_range.frames
-        return cls(frames, which, index, tuple(lease for item_range in ranges for lease in item_range.leases))
+        return cls(frames, which, index)
 
     def __len__(self) -> int:
         return len(self.index)
 
     def __getitem__(self, places: slice | Indices) -> ItemRange:
         index = self.index[places] if isinstance(places, slice) else self._indices()[places]
-        return ItemRange(self.frames, None if self.which is None else self.which[places], index, self.leases)
+        return ItemRange(self.frames, None if self.which is None else self.which[places], index)
 
-    def unleased(self) -> ItemRange:
-        return ItemRange(self.frames, self.which, self.index)
+    def hold(self, leased: bool = False) -> None:
+        self._adjust(1, leased)
+
+    def end_lease(self) -> None:
+        self._adjust(0, -1)
+
+    def release(self, leased: bool = False) -> None:
+        self._adjust(-1, -leased)
 
     @property
     def item_bytes(self) -> float:
@@ -126,9 +134,25 @@ class ItemRange:
         index = (self.index.start, self.index.stop) if isinstance(self.index, range) else self.index
         return tuple([frame.ref for frame in self.frames]), self.which, index
 
+    def _adjust(self, held: int, leased: int) -> None:
+        counts = [len(self.index)] if self.which is None else np.bincount(self.which).tolist()
+        for frame, count in zip(self.frames, counts, strict=False):
+            if count:
+                frame.adjust(held * count, leased * count)
+
     def _indices(self) -> Indices:
         index = self.index
         return np.arange(index.start, index.stop, dtype=np.int32) if isinstance(index, range) else index
 
 
 NO_ITEMS = ItemRange((), None, range(0))
+
+
+def replace_held(old: Iterable[ItemRange], new: Iterable[ItemRange]) -> list[ItemRange]:
+    """Hold the `new` ranges in place of the `old` ones, and return them."""
+    new = list(new)
+    for item_range in new:
+        item_range.hold()
+    for item_range in old:
+        item_range.release()
+    return new

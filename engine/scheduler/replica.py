@@ -4,7 +4,7 @@ import collections
 from collections.abc import Callable
 
 from ..protocol.messages import Blocked, Credit, Message, Published, credit_cost
-from .ranges import Frame, ItemRange, Lease, Region
+from .ranges import Frame, ItemRange, Region, replace_held
 from .recycling import RecyclePolicy
 from .tasks import Subtask
 
@@ -25,6 +25,8 @@ class Replica:
         self.mail: list[Message] = []
         self.commands: collections.deque[Subtask] = collections.deque()
         """What the interceptor has been told to do and has not finished."""
+        self._held: collections.deque[list[ItemRange]] = collections.deque()
+        """The inputs of each command. The interceptor may read them even after their task was dropped."""
         self.unread_bytes = 0
         self.region: Region | None = None
         """None while no interceptor is there."""
@@ -40,14 +42,30 @@ class Replica:
 
     def vacate(self) -> None:
         """Forget an interceptor that has exited."""
+        if self.region is not None:
+            self.region.close()
         self.region = None
         self.mail.clear()
+        self.drop_commands()
         self.blocked: Blocked | None = None
         self.retiring = self.closing = self.held_up = False
         self.give_backs = 0
         self.recycling = RecyclePolicy()
         self.credits = self._frames = self._bytes = 0
         self._items_by_port: collections.Counter[int] = collections.Counter()
+
+    def add_command(self, subtask: Subtask) -> None:
+        self.commands.append(subtask)
+        self._held.append(replace_held((), subtask.columns))
+
+    def finish_command(self) -> None:
+        self.commands.popleft()
+        replace_held(self._held.popleft(), ())
+        self.held_up = False
+
+    def drop_commands(self) -> None:
+        while self.commands:
+            self.finish_command()
 
     def accept(self, message: Published, leased: bool) -> ItemRange | None:
         """The message's frame, if it has one. A snapshot is not `leased`: it counts against no credit."""
@@ -65,7 +83,8 @@ class Replica:
         self._frames += 1
         self._bytes += cost
         self.unread_bytes += cost
-        return ItemRange.of(kept, Lease(cost, self._read))
+        kept.on_read = self._read
+        return ItemRange.of(kept)
 
     @property
     def is_available(self) -> bool:
@@ -86,7 +105,7 @@ class Replica:
         room = max(size, self.window_bytes - self.unread_bytes)
         return Credit(freed, self._frames + frames, self._bytes + room, items)
 
-    def _read(self, size: int) -> None:
+    def _read(self, frame: Frame) -> None:
         if self.blocked is not None or self.unread_bytes >= self.window_bytes:
             self._wake(self.stage)
-        self.unread_bytes -= size
+        self.unread_bytes -= credit_cost(frame.size)

@@ -40,8 +40,8 @@ from .balance import Balance
 from .chains import Chains
 from .cycles import Cycle, find_cycles
 from .edge import Edge, Error
-from .inputs import make_intake
-from .ranges import ItemRange, Region
+from .inputs import Inputs
+from .ranges import ItemRange, Region, replace_held
 from .replica import Replica
 from .sizing import TaskSizer
 from .stage import CANCELLED, ENDED, Counts, Stage
@@ -127,7 +127,6 @@ class Router:
     def exited(self, replica: Replica) -> None:
         """The replica's interceptor is gone for certain, and all that it said has been received."""
         replica.vacate()
-        replica.commands.clear()
 
     def condemn(self, replica: Replica, position: int, step: int, error: Exception) -> None:
         """Before `exited`: have the next interceptor fail the item in hand without running this step on it."""
@@ -172,7 +171,7 @@ class Router:
         self.running = False
         for stage in self.stages:
             stage.cancel()
-        self.caller.commands.clear()
+        self.caller.drop_commands()
 
     def break_down(self, error: Error) -> None:
         """No epoch can run any more."""
@@ -242,45 +241,45 @@ class Router:
         return any(each.commands and each.commands[0].kind == SNAPSHOT for each in self.interceptors())
 
     def cut(self, consumed: int | None) -> tuple[dict[str, Any], list[ItemRange]]:
-        """The state of the epoch at this instant, and the runs to hold on to while the caller copies them."""
+        """The state of the epoch at this instant, and the ranges to hold while the caller copies them."""
         held: list[ItemRange] = []
         nodes = {
             stage.spec.name: cuts.save(stage, held, None) for stage in self.stages[: len(self.plan.specs)]
         }
         caller = cuts.save(self.stages[-1], held, consumed) if self._begin.iterated else None
-        self._uncommitted = [stage.base for stage in self.stages]
-        self._cut_is_final = self._drained
+        self._prepare_commit([stage.base for stage in self.stages])
         return {"nodes": nodes, "caller": caller, "letters": list(self._letters)}, held
 
     def _region(self) -> Region:
-        unused, discard, on_unused = self._unused_regions, self._arena.discard, self.on_unused
+        return Region(
+            self._unused_regions.pop() if self._unused_regions else next(self._new_regions), self._give_up
+        )
 
-        def give_up(number: int) -> None:
-            discard(number)
-            on_unused(number)
-            unused.append(number)
-
-        return Region(unused.pop() if unused else next(self._new_regions), give_up)
+    def _give_up(self, region: int) -> None:
+        self._arena.discard(region)
+        self.on_unused(region)
+        self._unused_regions.append(region)
 
     def _published(self, replica: Replica, message: Published) -> None:
         subtask = replica.commands[0]
         item_range = replica.accept(message, leased=subtask.kind != SNAPSHOT)
         if message.outcome:
-            replica.commands.popleft()
-            replica.held_up = False
+            replica.finish_command()
         if not subtask.stale:
             self.stages[replica.stage].receive(replica, subtask, message, item_range)
             if message.outcome and self._specs[replica.stage].grows:
                 self._balance.grow(replica.stage, 0.0)
             if message.costs and subtask.kind == WORK:
                 self._balance.note(replica.stage, message.costs)
+        if item_range is not None:  # whatever has stored it holds it now
+            item_range.release(leased=True)
         self.wake(replica.stage)
 
     def _begin_epoch(self, begin: Begin) -> None:
         self.abandon()
-        self._begin, self._uncommitted = begin._replace(saved=None), []
+        self._begin = begin._replace(saved=None)
         self.running, self.paused, self._drained, self._committed = True, False, False, False
-        self._cut_is_final = False
+        self._prepare_commit([])
         self._letters = list(begin.saved["letters"]) if begin.saved else []
         self.post(self.caller, Began(begin.serial))
         if self.broken is not None:
@@ -295,6 +294,7 @@ class Router:
                 is_caller = stage.replicas[0] is self.caller
                 saved = begin.saved["caller"] if is_caller else begin.saved["nodes"][stage.spec.name]
                 cuts.load(stage, saved, region, self._arena)
+            region.close()
         self.chains.begin(self.stages)
         for number, stage in enumerate(self.stages):
             for replica in stage.replicas:
@@ -318,14 +318,22 @@ class Router:
         stages = []
         for n, spec in enumerate(specs):
             outlets = [edge for inputs in edges for edge in inputs if edge.writer == n]
-            intake = make_intake(spec, edges[n], outlets, (begin.seed, begin.epoch))
-            intake.alarm = functools.partial(_set_alarm, self.alarms, self.wake, n)
+            alarm = functools.partial(self._set_alarm, n)
+            inputs = Inputs(spec, edges[n], outlets, (begin.seed, begin.epoch), alarm)
             resumed_at = begin.saved["nodes"].get(spec.name, {}).get("position", 0) if begin.saved else 0
             start = EpochStart(
                 begin.job, begin.epoch, begin.seed, frozenset(edge.port for edge in outlets), None, resumed_at
             )
-            stages.append(Stage(self.replicas[n], intake, self._sizers[n], self.counts[n], start, self))
+            stages.append(Stage(self.replicas[n], inputs, self._sizers[n], self.counts[n], start, self))
         return stages
+
+    def _set_alarm(self, stage: int, delay_s: float, ring: Callable[[], object]) -> None:
+        self.alarms.append((delay_s, lambda: (ring(), self.wake(stage))))
+
+    def _prepare_commit(self, snapshots: list[list[ItemRange]]) -> None:
+        """Keep each stage's snapshots until the next `Commit`."""
+        replace_held(itertools.chain(*self._uncommitted), itertools.chain(*snapshots))
+        self._uncommitted, self._cut_is_final = snapshots, self._drained
 
     def _commit(self) -> None:
         if self.running:
@@ -357,7 +365,7 @@ class Router:
             if self.checkpointed:
                 self.post(self.caller, Drained())
             else:
-                self._uncommitted, self._cut_is_final = [stage.base for stage in self.stages], True
+                self._prepare_commit([stage.base for stage in self.stages])
                 self._commit()
         committing = [stage for stage in self.stages if stage.spec.commits and stage.phase != CANCELLED]
         if error := next((stage.error for stage in committing if stage.error), None):
@@ -374,13 +382,3 @@ class Router:
     def _end(self, error: Error | None) -> None:
         self.running, self.paused = False, True
         self.post(self.caller, Ended(error))
-
-
-def _set_alarm(
-    alarms: list[tuple[float, Callable[[], object]]],
-    wake: Callable[[int], None],
-    stage: int,
-    delay_s: float,
-    ring: Callable[[], object],
-) -> None:
-    alarms.append((delay_s, lambda: (ring(), wake(stage))))  # type: ignore[func-returns-value]

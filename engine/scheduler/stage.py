@@ -7,7 +7,7 @@ mark that says how far they have come arrive in one message, so a new intercepto
 
 import collections
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, MutableSequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -34,13 +34,13 @@ from ..protocol.messages import (
 )
 from ..transport.keys import KEY_GROUPS
 from .dispatch import Dispatcher
-from .edge import Edge, Error
-from .inputs import End, Intake
-from .ranges import ItemRange
+from .edge import Error
+from .inputs import Inputs
+from .ranges import ItemRange, replace_held
 from .replica import Replica
 from .sizing import TaskSizer
 from .stealing import WorkStealing
-from .tasks import SKIPPED, Output, Subtask, Task
+from .tasks import SKIPPED, Claims, Output, Subtask, Task
 
 READING, FINISHING, ENDED, CANCELLED = range(4)
 """The phases of a stage."""
@@ -72,33 +72,32 @@ class Stage:
     def __init__(
         self,
         replicas: list[Replica],
-        intake: Intake,
+        inputs: Inputs,
         sizer: TaskSizer,
         counts: Counts,
         start: EpochStart,
         router: Surroundings,
     ) -> None:
-        self.spec = intake.spec
+        self.spec = inputs.spec
         self.replicas = replicas
-        self.intake = intake
-        self.outlets = intake.outlets
+        self.inputs = inputs
+        self.outlets = inputs.outlets
         self.sizer = sizer
         self.counts = counts
         self._start = start
         self._router = router
-        self._dispatcher = Dispatcher(replicas, intake, sizer, router.post)
+        self._dispatcher = Dispatcher(replicas, inputs, sizer, router.post)
 
         self.phase = READING
         self.error: Error | None = None
         """A failed stage stands still, whole, so that a cut taken afterwards tries the failed item again."""
-        self.position = 0
         self.base: list[ItemRange] = []
         """The last snapshot of each replica."""
         self.base_digest: int | None = 0
         """Of the outputs up to `base`, unless keys share them out."""
         self.kept: list[Task] = []
         """Passed on since `base`."""
-        self.open = intake.open
+        self.open = inputs.open
         self.stealing = WorkStealing(replicas, self.open, sizer)
         self.backlog: collections.deque[Task] = collections.deque()
         """From a checkpoint, and not yet given out."""
@@ -112,11 +111,11 @@ class Stage:
 
     def lead(self, followers: list[Stage]) -> None:
         self.followers = followers
-        self._dispatcher.lead_to([self, *followers][-1].intake, len(followers))
+        self._dispatcher.lead_to([self, *followers][-1].inputs, len(followers))
 
     @property
     def is_empty(self) -> bool:
-        return not (self.open or self.backlog or any(edge.ranges for edge in self.intake.edges))
+        return not (self.open or self.backlog or any(edge.ranges for edge in self.inputs.edges))
 
     def brief(self, replica: Replica) -> None:
         """Give a new interceptor, or one that enters this epoch, all that it has to do."""
@@ -141,7 +140,8 @@ class Stage:
                 self.fail(message.failure)
             return
         if subtask.kind == SNAPSHOT:
-            subtask.snapshot, subtask.progress = item_range, Progress(digest=message.digest)
+            subtask.snapshot = replace_held((), [] if item_range is None else [item_range])
+            subtask.progress = Progress(digest=message.digest)
             self.sizer.snapshot_taken(message.state_bytes, message.busy_s, self._router.checkpointed)
         elif item_range is not None or message.done > subtask.progress.done or message.dropped:
             if subtask.kind == WORK and (
@@ -157,7 +157,7 @@ class Stage:
 
     def block(self, replica: Replica, message: Blocked) -> None:
         replica.blocked = message
-        if self.intake.runs_ahead:
+        if self.spec.policy.is_conversing:
             self._acknowledge(replica.commands[0])
 
     def advance(self) -> None:
@@ -166,7 +166,7 @@ class Stage:
         if self.error is not None or self.phase == CANCELLED:
             return
         dispatcher = self._dispatcher
-        if self.open and not (dispatcher.wave and self._withholds(dispatcher.wave)):
+        if self.open and not self.inputs.policy.withholds():
             self._pass_on()
         if self.error is None and self.phase != ENDED:
             self._dispatch()
@@ -202,13 +202,14 @@ class Stage:
 
     def commit(self, snapshot: list[ItemRange]) -> None:
         if self.spec.commits and snapshot and self.phase != CANCELLED and self.error is None:
-            self._durable = snapshot
+            self._durable = replace_held(self._durable, snapshot)
             self._dispatcher.give(Subtask(COMMIT, 0, snapshot))
 
     def cancel(self) -> None:
         self.phase = CANCELLED
         self._drop_tasks(0)
-        self.kept, self.base = [], []
+        self._let_go(self.kept)
+        self.base, self._durable = replace_held([*self.base, *self._durable], []), []
         for replica in self.replicas:
             if replica.commands:
                 for subtask in replica.commands:
@@ -221,7 +222,7 @@ class Stage:
         if self.error is None:
             for follower in self.followers:
                 if isinstance(error, Failure) and error.node == follower.spec.name:
-                    error.where = error.where.replace(ON_SOME_ITEM, f"on item {follower.position}", 1)
+                    error.where = error.where.replace(ON_SOME_ITEM, f"on item {follower.inputs.position}", 1)
             self.error = error
             self.end_outlets(error)
 
@@ -231,19 +232,21 @@ class Stage:
             self._router.wake(edge.reader)
 
     def _unwanted(self) -> bool:
-        return all(edge.cancelled for edge in self.outlets) and not self.intake.outlasts_readers
+        is_owed_stops = self.spec.policy.is_conversing and self.inputs.in_cycle
+        return all(edge.cancelled for edge in self.outlets) and not (self.spec.is_end or is_owed_stops)
 
     def _close_inputs(self) -> None:
-        self.backlog.clear()
-        for edge in self.intake.edges:
+        self._let_go(self.backlog)
+        for edge in self.inputs.edges:
             edge.cancel()
             self._router.wake(edge.writer)
 
     def _drop_tasks(self, keep: int) -> None:
         while len(self.open) > keep:
-            for subtask in self.open.pop().subtasks:
+            task = self.open.pop()
+            task.release()
+            for subtask in task.subtasks:
                 subtask.stale = True
-                subtask.outputs.clear()
         self.stealing.tasks.clear()
         self.snapshotting = False
 
@@ -258,7 +261,7 @@ class Stage:
         if message.outcome == DONE and subtask.size:
             self.sizer.worked(subtask, message.busy_s)
         for column in subtask.columns:
-            column.leases = ()
+            column.end_lease()
             self.sizer.kept(column.frames if self.spec.stateful else ())
         self._acknowledge(subtask)
         if self._dispatcher.recycles:
@@ -287,7 +290,7 @@ class Stage:
             if ending.outcome == STOPPED and self.phase == READING:
                 self._drop_tasks(1)
                 self._close_inputs()
-                self.position, self.intake.closed = task.start + task.size, True
+                self.inputs.position, self.inputs.closed = task.start + task.size, True
             self._complete(self.open.popleft())
         if not (self.spec.options.ordered or self.spec.stateful or self.spec.keyed):
             for task in [task for task in self.open if task.has_news and task is not self.open[0]]:
@@ -313,7 +316,7 @@ class Stage:
         count = len(output.item_range) - len(output.letters) + sum(dropped)
         self.counts.items_out += count
         for number, follower in enumerate(self.followers, 1):
-            follower.position += count
+            follower.inputs.position += count
             follower.counts.items_in += count
             count -= dropped[number]
             follower.counts.items_out += count
@@ -323,8 +326,9 @@ class Stage:
             if edge.ended:
                 self.fail(GraphError(f"an item was sent on {edge.label} after its cycle had ended"))
             else:
-                edge.put(item_range[:])  # each reader lets go of its leases when it is done
+                edge.put(item_range)
                 self._router.wake(edge.reader)
+        output.item_range.release(leased=True)
         for letter in output.letters:
             self.counts.dead_letters += 1
             if (error := self._router.letter(letter)) is not None:
@@ -333,13 +337,22 @@ class Stage:
     def _complete(self, task: Task) -> None:
         self._dispatcher.open_bytes -= task.input_bytes
         if task.kind == SNAPSHOT:
-            self.base = [subtask.snapshot for subtask in task.subtasks if subtask.snapshot is not None]
-            self.base_digest, self.kept = task.subtasks[0].progress.digest, []
-            self.snapshotting = False
+            self.base = replace_held(
+                self.base, [each for subtask in task.subtasks for each in subtask.snapshot]
+            )
+            self.base_digest, self.snapshotting = task.subtasks[0].progress.digest, False
+            self._let_go(self.kept)
             if not self._router.checkpointed and self.phase == READING:
                 self.commit(self.base)
-        elif self.spec.stateful:
+        if self.spec.stateful and task.kind != SNAPSHOT:
             self.kept.append(task)
+        else:
+            task.release()
+
+    @staticmethod
+    def _let_go(tasks: MutableSequence[Task]) -> None:
+        while tasks:
+            tasks.pop().release()
 
     def _dispatch(self) -> None:
         if self.stealing.tasks:
@@ -357,19 +370,20 @@ class Stage:
             if self.spec.commits and self.kept:
                 self._snapshot()
                 return
-            self.phase, self.kept = ENDED, []
-            self.base = self.base if self.spec.commits else []
+            self.phase = ENDED
+            self._let_go(self.kept)
+            self.base = self.base if self.spec.commits else replace_held(self.base, [])
             self.end_outlets()
 
     def _dispatch_work(self) -> None:
-        spec, intake = self.spec, self.intake
+        spec, inputs = self.spec, self.inputs
         while True:
-            if (end := self._input_end()) is not None:
+            if (end := inputs.end()) is not None:
                 self._end_input(end.error)
                 return
             until_snapshot = None
             if spec.stateful and not self.snapshotting:
-                until_snapshot = self.sizer.until_snapshot(-self.position % spec.state_period)
+                until_snapshot = self.sizer.until_snapshot(-self.inputs.position % spec.state_period)
                 if until_snapshot == 0:
                     self._snapshot()
             if (
@@ -379,29 +393,18 @@ class Stage:
                 or (replica := self._dispatcher.free_replica()) is None
             ):
                 return
-            most = self._dispatcher.task_size(replica, self.position)
-            if most <= 0 or (taken := intake.take(min(most, until_snapshot or most))) is None:
+            most = self._dispatcher.task_size(replica, self.inputs.position)
+            if most <= 0 or (taken := inputs.take(min(most, until_snapshot or most))) is None:
                 return
-            task = Task(WORK, self.position, taken.size, taken.columns, event=taken.event)
-            if spec.keyed:
-                assert intake.edges[0].key_slot is not None
-                task.groups = taken.columns[0].groups(intake.edges[0].key_slot)
-            self.position += taken.size
-            self._assign(task, replica, taken.claims)
-            for edge, _ in taken.claims:
+            task, claims = taken
+            self._assign(task, replica, claims)
+            for edge, _ in claims:
                 if edge.hungry:
                     self._router.wake(edge.writer)
 
-    def _input_end(self) -> End | None:
-        return End() if self.intake.closed or self.position == self.spec.limit else self.intake.end()
-
-    def _withholds(self, wave: int) -> bool:
-        is_whole = self.position % wave == 0 or self._input_end() is not None
-        return not is_whole or any(task.ending() is None for task in self.open)
-
     def _end_input(self, error: Error | None) -> None:
-        if error is None and not self.intake.closed:
-            self.intake.closed = True
+        if error is None and not self.inputs.closed:
+            self.inputs.closed = True
             self._close_inputs()
         if self.open:
             return
@@ -415,7 +418,7 @@ class Stage:
             self._assign(Task(FINISH, 0, 1 if groups is None else KEY_GROUPS, groups=groups), replica, [])
         self.phase = FINISHING
 
-    def _assign(self, task: Task, replica: Replica, claims: list[tuple[Edge, int]]) -> None:
+    def _assign(self, task: Task, replica: Replica, claims: Claims) -> None:
         self._dispatcher.assign(task, replica, claims)
         self._give(task)
 

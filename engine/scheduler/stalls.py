@@ -16,14 +16,14 @@ def stands_still(replicas: Sequence[Sequence[Replica]], stages: Sequence[Stage])
                 return False
             if replica.closing or (replica.region is None and not replica.dormant):
                 return False
-    return not any(stage.intake.awaits_alarm for stage in stages)
+    return not any(stage.inputs.policy.awaits_alarm() for stage in stages)
 
 
 def cause_of_stall(stages: Sequence[Stage]) -> Error:
     if error := next((stage.error for stage in stages if stage.error), None):
         return error
     edges = [
-        edge for stage in stages for edge in stage.intake.edges if not edge.cancelled and not edge.drained
+        edge for stage in stages for edge in stage.inputs.edges if not edge.cancelled and not edge.drained
     ]
     full = ", ".join(f"{edge.label} holds {edge.load} items" for edge in edges if edge.load)
     empty = ", ".join(edge.label for edge in edges if not edge.load)

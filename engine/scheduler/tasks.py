@@ -29,6 +29,8 @@ from ..protocol.selections import Indices
 from .edge import Edge, Error
 from .ranges import NO_ITEMS, ItemRange
 
+Claims = Sequence[tuple[Edge, int]]
+"""How many of a task's items came from each edge."""
 NOBODY = -1
 _UNBEGUN = Progress()
 SKIPPED = HeadraceError("this item was skipped before")
@@ -67,7 +69,7 @@ class Subtask:
     picks: Indices | None = None
     """Which of the task's inputs are this part's, unless all are."""
     groups: bytes | None = None
-    claims: Sequence[tuple[Edge, int]] = ()
+    claims: Claims = ()
     begin: EpochStart | None = None
     event: tuple[int, int] | None = None
 
@@ -80,7 +82,7 @@ class Subtask:
     error: Error | None = None
     outputs: collections.deque[Output] = field(default_factory=collections.deque)
     output_bytes: int = 0
-    snapshot: ItemRange | None = None
+    snapshot: Sequence[ItemRange] = ()
     stale: bool = False
     """Nobody wants its outputs any more."""
 
@@ -106,6 +108,7 @@ class Subtask:
             total += len(item_range)
         self.progress = progress = Progress(message.done, message.extra, total, first, message.digest)
         if item_range is not None:
+            item_range.hold(leased=True)
             ports = None if message.ports is None else np.frombuffer(message.ports, np.uint8)
             letters = list(message.letters.values()) if message.letters else []
             origins = None if self.picks is None else self.picks[message.origins]
@@ -154,7 +157,7 @@ class Task:
         table = np.concatenate([np.stack(piece).astype("<u4") for piece in self.passed], axis=1)
         return table[:, np.argsort(table[0], kind="stable")]
 
-    def share_out(self, replica: int, workers: int, claims: Sequence[tuple[Edge, int]]) -> None:
+    def share_out(self, replica: int, workers: int, claims: Claims) -> None:
         """Make the part for `replica` or, if keys decide, one for each replica that owns some of them."""
         for column in self.columns:
             self.input_bytes += int(column.item_bytes * self.size)
@@ -166,12 +169,23 @@ class Task:
             self.subtasks = [subtask]
         else:
             self._split(workers)
-            self.columns = [column.unleased() for column in self.columns]
             for subtask in self.subtasks:
                 subtask.claims = [(edge, subtask.size) for edge, _ in claims]
         for position in self.skipped_before:
             for subtask in self.subtasks:
                 subtask.condemn(position, SKIPPED)
+
+    def release(self) -> None:
+        """Let go of its inputs, and of what outputs it still has."""
+        for subtask in self.subtasks:
+            for column in subtask.columns if subtask.outcome == RUNNING else ():
+                column.end_lease()
+            while subtask.outputs:
+                subtask.outputs.pop().item_range.release(leased=True)
+            for snapshot in subtask.snapshot:
+                snapshot.release()
+        for column in self.columns:
+            column.release()
 
     def divide(self, size: int) -> Task:
         """Keep the first `size` inputs, and return the others as a task that nobody has yet."""
