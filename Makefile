@@ -3,8 +3,10 @@ NEXT_PYTHON ?= python3.15
 BIN := .venv/bin
 SOURCE := storage engine nodes scripts
 ISOLATED := python tests/loopback.py
-BEHAVIOUR := $(patsubst %,tests/test_%.py,running recovery errors values graphs resume seeing)
-CORE := $(patsubst %,tests/test_%.py,running errors values resume concurrency surroundings stored command) tests/right tests/world
+BEHAVIOUR := $(addprefix tests/engine/,test_running.py test_errors.py scheduler/test_recovery.py transport \
+	graph/test_graphs.py checkpoints/test_resume.py observing)
+CORE := tests/scripts/test_command.py $(addprefix tests/engine/,test_running.py test_errors.py test_surroundings.py \
+	test_chains.py graph/test_keys_and_state.py scheduler/test_memory.py checkpoints pickling transport worker world)
 
 .PHONY: demo test test-cluster test-torch test-next test-ray test-long chaos lint bench
 
@@ -46,7 +48,7 @@ test: .venv/dev
 
 test-cluster: .venv/dev
 	$(call compile,.venv)
-	$(BIN)/$(ISOLATED) $(BIN)/pytest -q --executor=ray @tests/cluster/short.txt
+	$(BIN)/$(ISOLATED) $(BIN)/pytest -q --executor=ray @tests/engine/cluster/short.txt
 
 test-torch: .venv-torch/ready
 	$(call compile,.venv-torch)
@@ -60,7 +62,7 @@ test-next: .venv-next/ready
 # The behaviour tests again, on a cluster of three Ray nodes.
 test-ray: .venv/dev
 	$(call compile,.venv)
-	$(BIN)/$(ISOLATED) $(BIN)/pytest -q --executor=ray -m "not one_machine and not torch" tests/cluster $(BEHAVIOUR)
+	$(BIN)/$(ISOLATED) $(BIN)/pytest -q --executor=ray -m "not one_machine and not torch" tests/engine/cluster $(BEHAVIOUR)
 
 test-long: .venv/dev
 	$(call compile,.venv)

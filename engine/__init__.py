@@ -41,6 +41,7 @@ from .graph.node import (
     items_of,
     outputs_of,
 )
+from .graph.operators import compose
 from .graph.options import NodeOptions, Options, check_count
 from .graph.resources import resource
 from .graph.wiring import Graph
@@ -49,6 +50,7 @@ from .pickling.content import checksum
 from .request_ids import RecentRequestIds, unique_request_id
 from .transport.codec import share
 from .transport.lending import empty
+from .worker.generators import seed_generators, set_generators_aside
 from .world.sentinels import duplicate
 
 __all__ = [
@@ -95,6 +97,7 @@ __all__ = [
     "check_contract",
     "check_count",
     "checksum",
+    "compose",
     "current_context",
     "draw",
     "duplicate",
@@ -108,6 +111,8 @@ __all__ = [
     "read_letter",
     "refuse_state",
     "resource",
+    "seed_generators",
+    "set_generators_aside",
     "share",
     "state_holders",
     "unique_request_id",

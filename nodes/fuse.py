@@ -7,23 +7,22 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self, Unpack
 
 from headrace.engine import (
-    SKIP,
     Chain,
     Context,
     EndOfStream,
     Flow,
     GraphError,
     Job,
-    Many,
     Node,
     NodeOptions,
     Options,
     Reject,
-    To,
     Transform,
     check_contract,
+    compose,
     duplicate,
     is_plain_transform,
+    items_of,
     outputs_of,
 )
 
@@ -151,12 +150,8 @@ class Fuse[In, Out](Node[In, Out]):
             yield from items
             return
         step = self._steps[number]
-        for item in items:
-            if type(item) is To:
-                item = item.item
-            if type(item) is Many:
-                yield from self._feed(number, item.items)
-            elif type(item) is Reject:
+        for item in items_of(items):
+            if type(item) is Reject:
                 yield item
             else:
                 try:
@@ -176,16 +171,17 @@ def _is_simple(step: Node[Any, Any]) -> bool:
 
 
 class _FusedTransforms[In, Out](Transform[In, Out], Fuse[In, Out]):
+    """Steps with at most one output each are one such step."""
+
+    finish = Node.finish  # type: ignore[assignment]
+
     def default_name(self) -> str:
         return "Fuse"
 
     def open(self, ctx: Context) -> None:
         super().open(ctx)
-        self._applies = [step.apply for step in self._steps]  # type: ignore[attr-defined]
+        applies = [step.apply for step in self._steps]  # type: ignore[attr-defined]
+        self.apply = self._composed = compose(applies)  # type: ignore[method-assign]  # spares a call for each item
 
     def apply(self, item: Any) -> Any:
-        for apply in self._applies:
-            item = apply(item)
-            if item is SKIP or type(item) is Reject:
-                break
-        return item
+        return self._composed(item)

@@ -14,6 +14,8 @@ from ..worker.generators import Generators, load_generators, save_generators
 
 
 class CallerDraws:
+    """Owns a copy of the caller's generators as they were when the epoch began."""
+
     def __init__(self) -> None:
         if save_generators()[2] is None:  # the source may import torch
             load_generators((None, None, secrets.randbits(63)))

@@ -25,6 +25,8 @@ def exception_of(error: Error, classes: Classes) -> BaseException:
 
 
 class Epoch:
+    """Owns the caller's side of one pass: the items in hand, how many were consumed, and how it ended."""
+
     def __init__(
         self,
         session: Session,
@@ -33,7 +35,7 @@ class Epoch:
         notice: Callable[[Message], None],
         fed: Sequence[int],
     ) -> None:
-        """`notice` is given every message that is no order. The nodes in `fed` draw from the caller's generators."""
+        """`notice` is given every message that is no command. The nodes in `fed` draw from the caller's generators."""
         self._session = session
         self._classes = classes
         self._notice = notice

@@ -21,6 +21,8 @@ log = logging.getLogger("headrace")
 
 @dataclasses.dataclass
 class Live:
+    """Owns the session, the checkpoint and the nodes' claims, from the start of the processes to their end."""
+
     resources: contextlib.ExitStack
     job: Job
     identity: Identity

@@ -45,6 +45,6 @@ def excusing(changes: Changes, cut: dict[str, Any] | None) -> dict[str, Any] | N
 
 
 def _unchecked(task: dict[str, Any]) -> tuple[Any, ...]:
-    """The task's mark. Changed code may give more outputs for an input, or fewer; a source's are counted anyway."""
-    mark = Progress(*task["mark"])
-    return tuple(mark._replace(total=None if task["columns"] else mark.total, digest=None))
+    """The task's progress. Changed code may give more outputs for an input, or fewer; a source's are counted anyway."""
+    progress = Progress(*task["mark"])
+    return tuple(progress._replace(total=None if task["columns"] else progress.total, digest=None))

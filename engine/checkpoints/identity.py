@@ -44,6 +44,8 @@ class Changes(NamedTuple):
 
 
 class Identity:
+    """Owns the record of what a job is, and compares saved state with it."""
+
     def __init__(self, plan: Plan, steps: list[Step], initializer: object, inline: bool) -> None:
         self._plan, self._steps, self._initializer, self._inline = plan, steps, initializer, inline
         self._facts: Tables | None = None

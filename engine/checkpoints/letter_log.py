@@ -14,6 +14,8 @@ log = logging.getLogger("headrace")
 
 
 class DeadLetterLog:
+    """Owns the caller's list of dead letters, and writes them to their folder."""
+
     def __init__(self, folder: Path | None, job: Job, classes: Classes) -> None:
         self.letters: list[DeadLetter] = []
         self._folder = folder

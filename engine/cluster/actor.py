@@ -38,6 +38,8 @@ class Findings(NamedTuple):
 
 
 class HostCarrier:
+    """Owns one host's arena, and the process that runs its pool."""
+
     def __init__(self) -> None:
         system.reuse_freed_memory()
         self._arena = Arena()

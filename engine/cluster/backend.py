@@ -33,6 +33,8 @@ _CLOSE_S = 15.0
 
 
 class Cluster:
+    """Owns a route to each host, and sends each command after the frames that it names."""
+
     def __init__(
         self,
         deployment: Deployment,
@@ -61,7 +63,7 @@ class Cluster:
                 routes[host] = self._away[-1]
             elif deployment.home_process is not None:
                 self._home.pool = self._hear(str(host), number, deployment.home_process.socket)
-        self._crews = [routes[host] for host in deployment.actors]
+        self._pools = [routes[host] for host in deployment.actors]
         self._by_heartbeat: dict[int, Route] = {}
         for (stage, index), (host, _) in deployment.places.items():
             replica = router.replicas[stage][index]
@@ -81,7 +83,7 @@ class Cluster:
 
     def look(self, with_stacks: Collection[int], then: Callable[[dict[int, Vitals]], object]) -> None:
         self._questions[question := next(self._question_numbers)] = [], then
-        for route in self._crews:
+        for route in self._pools:
             route.calls.append(("look", question, with_stacks))
         self._looked(question, {})
 
@@ -157,6 +159,6 @@ class Cluster:
     def _looked(self, question: int, vitals: dict[int, Vitals]) -> None:
         answers, then = self._questions[question]
         answers.append(vitals)
-        if len(answers) > len(self._crews):
+        if len(answers) > len(self._pools):
             del self._questions[question]
             then({heartbeat: each for answer in answers for heartbeat, each in answer.items()})

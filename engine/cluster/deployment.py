@@ -33,6 +33,8 @@ _CLOSE_S = 15.0
 
 
 class Deployment:
+    """Owns the connection to Ray, the place of each replica, and the actor on each host."""
+
     def __init__(self, config: SupervisorConfig, options: ClusterOptions, arena: Arena) -> None:
         """Returns when every host is ready to start interceptors. The caller's host shares `arena`."""
         self._config, self._options = config, options
@@ -41,17 +43,19 @@ class Deployment:
         hosts = joining.find_hosts(config.launch.plan)
         self.home = hosts[0]
         self.places = place(config.launch.plan, hosts, options.attributes, config.feeds)
-        self._seats: dict[Host, list[tuple[int, int]]] = {}
+        self._replicas: dict[Host, list[tuple[int, int]]] = {}
         for (stage, replica), (host, _) in self.places.items():
             if stage not in config.feeds:
-                self._seats.setdefault(host, []).append((stage, replica))
+                self._replicas.setdefault(host, []).append((stage, replica))
         self.home_process: HostProcess | None = None
         with contextlib.ExitStack() as undo:
-            self.actors = {host: self._start_carrier(host, undo) for host in self._seats}
+            self.actors = {host: self._start_carrier(host, undo) for host in self._replicas}
             undo.callback(self._end_interceptors)
             found = self._inspect(options.folders)
             placed = {
-                assignment: self.places[assignment] for seats in self._seats.values() for assignment in seats
+                assignment: self.places[assignment]
+                for replicas in self._replicas.values()
+                for assignment in replicas
             }
             devices = devices_of(placed, {host: findings.gpus for host, findings in found.items()})
             launch = dataclasses.replace(config.launch, devices=devices)
@@ -71,8 +75,8 @@ class Deployment:
 
     def _start_carrier(self, host: Host, undo: contextlib.ExitStack) -> Any:
         """It waits for its GPUs. Its CPUs are reserved apart, and not waited for: another job may be first."""
-        seats = self._seats[host]
-        if cpus := min(len(seats), math.floor(host.cpus)):
+        replicas = self._replicas[host]
+        if cpus := min(len(replicas), math.floor(host.cpus)):
             group = ray.util.placement_group(
                 [{"CPU": cpus}], bundle_label_selector=[{"ray.io/node-id": str(host)}]
             )
@@ -80,7 +84,7 @@ class Deployment:
         remote: Any = ray.remote
         build = remote(
             num_cpus=0,
-            num_gpus=len({gpu for assignment in seats for gpu in self.places[assignment].gpus}),
+            num_gpus=len({gpu for assignment in replicas for gpu in self.places[assignment].gpus}),
             max_concurrency=_ACTOR_THREADS,
             concurrency_groups={"reading": 2},
             runtime_env={"env_vars": DIRECT_CALLS},
@@ -119,7 +123,7 @@ class Deployment:
 
     def _surroundings(self, host: Host, findings: Findings) -> Surroundings:
         """The caller's own modules come first, then the host's packages, which a runtime environment decides."""
-        specs = [self._config.launch.plan.specs[stage] for stage, _ in self._seats[host]]
+        specs = [self._config.launch.plan.specs[stage] for stage, _ in self._replicas[host]]
         own = [
             entry
             for entry in sys.path

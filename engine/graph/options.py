@@ -1,6 +1,5 @@
 """The options that every node takes."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral
@@ -10,7 +9,6 @@ from ..errors import GraphError
 from ..system import usable_cpus
 
 RetryOn = type[BaseException] | tuple[type[BaseException], ...] | Callable[[BaseException], bool]
-_LONGEST_BACKOFF_S = 60.0
 
 
 class NodeOptions(TypedDict, total=False):
@@ -37,6 +35,8 @@ class NodeOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Options:
+    """The options of one node, with their defaults. The guide to flows explains each."""
+
     name: str | None = None
     workers: int | Literal["auto"] = 1
     ordered: bool = True
@@ -59,16 +59,6 @@ class Options:
     def replicas(self) -> int:
         """The most workers that the node may have."""
         return usable_cpus() if isinstance(self.workers, str) else self.workers
-
-    def retry_delay_s(self, error: BaseException, tries: int) -> float | None:
-        """How long to wait before the next try, after `tries` retries. None if there is to be none."""
-        wanted = self.retry_on
-        if tries >= self.retries or not (
-            isinstance(error, wanted) if isinstance(wanted, type | tuple) else wanted(error)
-        ):
-            return None
-        jitter = 1 + time.perf_counter() * 1e4 % 1 / 4  # so that workers do not come back in step
-        return min(max(_LONGEST_BACKOFF_S, self.backoff), self.backoff * 2.0 ** min(tries, 30)) * jitter
 
     @property
     def handles_errors(self) -> bool:

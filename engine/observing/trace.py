@@ -26,6 +26,8 @@ _Slice = tuple[str, int, int]
 
 
 class Trace:
+    """Owns the trace file, and the slice that each replica has open."""
+
     def __init__(self, path: str, router: Router) -> None:
         self._router = router
         self._file = open(path, "wb", buffering=0)  # noqa: SIM115
@@ -55,7 +57,7 @@ class Trace:
         self.follow(activities(self._router))
 
     def heard(self, replica: Replica) -> None:
-        """After each of its messages, since several orders may end in one turn."""
+        """After each of its messages, since several commands may end in one turn."""
         if replica.commands and replica.blocked is None and self._router.running:
             self._switch(replica, BUSY, self._now())
 

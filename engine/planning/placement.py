@@ -52,7 +52,9 @@ def devices_of(
 ) -> dict[tuple[int, int], str]:
     """CUDA_VISIBLE_DEVICES for each replica that has GPUs, given the names of each host's."""
     return {
-        seat: ",".join(gpus[host][n] for n in indices) for seat, (host, indices) in places.items() if indices
+        replica: ",".join(gpus[host][n] for n in indices)
+        for replica, (host, indices) in places.items()
+        if indices
     }
 
 

@@ -50,7 +50,7 @@ class Spec:
     is_end: bool = False
     """The epoch is over when all such nodes have ended."""
     depth: int | None = None
-    """How many orders a replica may hold, if that is not to be measured."""
+    """How many commands a replica may hold, if that is not to be measured."""
     has_frame_hook: bool = False
     follows: bool = False
     """It may run in its writer's processes. See `planning.chains`."""
@@ -74,6 +74,8 @@ class Spec:
 
 @dataclass(frozen=True)
 class Plan:
+    """All that the router and the interceptors know of a job, apart from the user's code."""
+
     specs: tuple[Spec, ...]
     """Outside cycles, writers come before their readers."""
     open_ends: tuple[Inlet, ...]

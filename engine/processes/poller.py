@@ -14,6 +14,8 @@ _AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
 
 class Poller:
+    """Owns the sockets and timers of a process that has one thread, and waits for them."""
+
     def __init__(self) -> None:
         self._poll = select.poll()
         self._peers: dict[int, Peer] = {}

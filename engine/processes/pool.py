@@ -53,6 +53,8 @@ class _Process:
 
 
 class ProcessPool:
+    """Owns the interceptors' processes on one machine, from the fork until each has been reaped."""
+
     def __init__(
         self, launch: Launch, arena: Arena, poller: Poller, output: socket.socket, listener: Listener
     ) -> None:

@@ -1,7 +1,7 @@
 """What the router and the interceptors say to each other.
 
 An interceptor carries out its `Command`s one after another, and answers each with any number of `Published`, of
-which the last has an outcome. So messages need no ids: an answer belongs to the oldest order without one.
+which the last has an outcome. So messages need no ids: an answer belongs to the oldest command without one.
 """
 
 from collections.abc import Sequence
@@ -14,9 +14,9 @@ from .failure import Failure
 from .selections import Indices, Selection
 
 BEGIN, WORK, FINISH, SNAPSHOT, COMMIT = range(5)
-"""The kinds of order."""
+"""The kinds of command."""
 RUNNING, DONE, STOPPED, FAILED = range(4)
-"""The outcomes of an order."""
+"""The outcomes of a command."""
 DEAD_LETTER = 255
 """The port of an output that stands for a dead letter."""
 
@@ -35,7 +35,7 @@ class Assignment(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """How far the outputs of an order have come."""
+    """How far the outputs of a command have come."""
 
     done: int = 0
     """Inputs whose outputs are all published."""
@@ -49,14 +49,14 @@ class Progress(NamedTuple):
     """Of the outputs that a replay must repeat, or None if their content is not checked."""
 
 
-def chained(checksums: Sequence[int] | Indices, digest: int) -> int:
+def digest_after(checksums: Sequence[int] | Indices, digest: int) -> int:
     """The digest after further outputs with these checksums. One of 0 stands for an output that does not count."""
     values = np.asarray(checksums, "<u4")
     return crc32(values[values != 0], digest)
 
 
 class EpochStart(NamedTuple):
-    """The details of a BEGIN order."""
+    """The details of a BEGIN command."""
 
     job: str
     epoch: int
@@ -92,13 +92,15 @@ Cost = tuple[int, float, float]
 
 
 class Command(NamedTuple):
+    """One piece of work for an interceptor."""
+
     kind: int
     columns: tuple[Selection, ...] = ()
     """The input items, with a column for each zipped input; or, to BEGIN and COMMIT, the snapshots."""
     positions: tuple[int, int] | Indices = (0, 0)
     groups: bytes | None = None
     replay: Progress | None = None
-    """Set if the order was given before: outputs up to here must not be published again."""
+    """Set if the command was given before: outputs up to here must not be published again."""
     condemned: dict[int, Exception] | None = None
     """Positions of items that must fail without being run, because they kill the interceptor."""
     start: EpochStart | None = None
@@ -112,7 +114,10 @@ class Command(NamedTuple):
 
 
 class Credit(NamedTuple):
-    """Limits on all that the interceptor will have published since it started. Old ones stay safe."""
+    """Limits on all that the interceptor will have published since it started.
+
+    They are totals, so it does no harm if the interceptor goes by an old one until the next has arrived.
+    """
 
     freed: list[int]
     frames: int
@@ -127,7 +132,7 @@ def credit_cost(frame_bytes: int) -> int:
 
 
 class Cancel(NamedTuple):
-    """Abandon all orders given so far."""
+    """Abandon all commands given so far."""
 
 
 class Close(NamedTuple):
@@ -135,6 +140,8 @@ class Close(NamedTuple):
 
 
 class Published(NamedTuple):
+    """An answer to a command: perhaps a frame of outputs, and how far the command has come with them."""
+
     outcome: int
     done: int = 0
     extra: int = 0
@@ -144,7 +151,7 @@ class Published(NamedTuple):
     groups: tuple[bytes, ...] = ()
     letters: dict[int, dict[str, Any]] | None = None
     origins: Indices | None = None
-    """From a keyed node: for each output, the index of its input in the order."""
+    """From a keyed node: for each output, the index of its input in the command."""
     failure: Failure | None = None
     busy_s: float = 0.0
     private_bytes: int = 0
@@ -171,14 +178,14 @@ class Blocked(NamedTuple):
 
 
 class GaveBack(NamedTuple):
-    """The interceptor is held up by a slow item. It does only this many inputs of its order, and no queued work."""
+    """The interceptor is held up by a slow item. It does only this many inputs of its command, and no queued work."""
 
     keep: int
     busy_s: float
 
 
 class Repeated(NamedTuple):
-    """A source has given again all the outputs that it had given for its order. Its next may be long in coming."""
+    """A source has given again all the outputs that it had given for its command. Its next may be long in coming."""
 
 
 class Broken(NamedTuple):

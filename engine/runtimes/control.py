@@ -28,6 +28,8 @@ Seen = dict[Replica, Vitals]
 
 
 class Control:
+    """Owns the caller's open questions, and the frames that their answers name."""
+
     def __init__(
         self, connection: socket.socket, poller: Poller, router: Router, arena: Arena, backend: Backend
     ) -> None:

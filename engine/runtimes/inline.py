@@ -20,12 +20,14 @@ from ..protocol.messages import Closed, Message
 from ..scheduler.replica import Replica
 from ..scheduler.router import Router
 from ..transport.arena import Arena
-from ..worker.generators import Generators, load_generators, save_generators
+from ..worker.generators import set_generators_aside
 from ..worker.interceptor import Interceptor
 from ..world.sentinels import duplicate
 
 
 class InlineSession:
+    """Owns a router and all its interceptors, and lets one of them work at a time."""
+
     def __init__(
         self, plan: Plan, steps: list[Step], classes: Classes, epoch: int, seed: int, trace: str | None = None
     ) -> None:
@@ -36,7 +38,7 @@ class InlineSession:
         self.router = Router(plan, self.arena, epoch, seed)
         self.live: dict[Replica, Interceptor] = {}
         self.alarms: list[tuple[float, Callable[[], object]]] = []
-        self._generators: dict[Replica, Generators] = {}
+        self._generators: dict[Replica, Callable[[], None]] = {}
         self._meter = Meter(self.router)
         self._threads: dict[int, int] = {}
         """The node that is at work, and the thread that runs it."""
@@ -181,10 +183,11 @@ class InlineSession:
         if not self.live[replica].owns_generators:
             action()
             return
-        callers = save_generators()
-        load_generators(self._generators.get(replica, callers))
+        put_callers_back = set_generators_aside()
+        if replica in self._generators:
+            self._generators[replica]()
         try:
             action()
         finally:
-            self._generators[replica] = save_generators()
-            load_generators(callers)
+            self._generators[replica] = set_generators_aside()
+            put_callers_back()

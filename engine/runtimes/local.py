@@ -34,6 +34,8 @@ _EXIT_WAIT_S = 10.0
 
 
 class LocalSession:
+    """Owns the supervisor's process, the sockets to it, and the threads that run nodes in the caller."""
+
     def __init__(
         self, config: SupervisorConfig, steps: list[Step], classes: Classes, fences: Sequence[int]
     ) -> None:

@@ -24,7 +24,7 @@ class Session(Protocol):
     def pids(self) -> dict[str, list[int]]: ...
 
     def cut(self, consumed: int | None) -> AbstractContextManager[dict[str, Any]]:
-        """A cut, whose runs can be read while the context lasts."""
+        """A cut, whose ranges can be read while the context lasts."""
 
     def close(self) -> list[Message]:
         """Stop everything, and return the last messages. The very last is `Closed`."""

@@ -30,7 +30,7 @@ class Simulation(InlineSession):
     """Delays every message and every restart at will, and crashes interceptors between any two messages.
 
     A crash loses the messages that are still on their way, which is the same as having crashed before sending
-    them. The time that an order took is drawn too, so tasks come in all sizes and snapshots at all moments. So are
+    them. The time that a command took is drawn too, so tasks come in all sizes and snapshots at all moments. So are
     the links of chains.
     What follows from an exit is decided by the same `Recovery` as in the supervisor.
     """
@@ -126,8 +126,8 @@ class Simulation(InlineSession):
 
     def _exit(self, replica: Replica, code: int, position: int) -> None:
         interceptor = self.live.pop(replica)
-        if code and interceptor._calls is not None:
-            interceptor._calls.close()
+        if code and interceptor._concurrent is not None:
+            interceptor._concurrent.close()
         if (
             self._recovery.exited(
                 replica, Exit(code, position, step=self.arena.heartbeat(replica.heartbeat)[STEP])
@@ -166,7 +166,7 @@ class Simulation(InlineSession):
                 if self.draw.random() < 0.3:
                     interceptor.give_back()
 
-        outbox.draft.items = outbox.draft.columns[0] = _Ticking(tick)
+        outbox.builder.items = outbox.builder.columns[0] = _Ticking(tick)
         outbox.ends, outbox.drops = _Ticking(tick), _Ticking(tick)
 
     def receive(self, timeout_s: float | None) -> list[Message]:

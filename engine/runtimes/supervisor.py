@@ -40,6 +40,8 @@ _CLOSE_GRACE_S = 60.0
 
 
 class Supervisor:
+    """Owns the event loop. It gives the router each message and exit, and delivers the router's mail."""
+
     def __init__(
         self, config: SupervisorConfig, link: socket.socket, output: socket.socket, arena: Arena
     ) -> None:

@@ -5,10 +5,10 @@ no barrier and waits for nothing. For each node it holds
 
     phase, position, closed, intake   where the node stands in its input
     base, digest                      its last snapshots, and the digest of its outputs up to them
-    tasks                             all that a resume must run again, dropping outputs up to the mark
-    edges                             for each input, (run, key groups) of what was waiting there
+    tasks                             all that a resume must run again, dropping outputs up to the progress
+    edges                             for each input, (range, key groups) of what was waiting there
 
-A run leaves the router as a selection of shared memory. The caller turns it into `(count, frame bytes)` with
+A range leaves the router as a selection of shared memory. The caller turns it into `(count, frame bytes)` with
 `map_ranges`, and that is what is stored, and what `load` takes.
 """
 
@@ -38,7 +38,7 @@ def save(stage: Stage, held: list[ItemRange], consumed: int | None) -> dict[str,
             skipped = min(size, max(0, consumed - start))
             start, size, columns = start + skipped, size - skipped, [column[skipped:] for column in columns]
         if size and task.kind in (WORK, FINISH):
-            # The digest in a part's mark covers outputs that depend on how the keys were shared out.
+            # The digest in a subtask's progress covers outputs that depend on how the keys were shared out.
             by_key = stage.spec.keyed and stage.spec.stateful
             progress, passed = (
                 task.progress._replace(digest=None) if by_key else task.progress,

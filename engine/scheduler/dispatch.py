@@ -19,6 +19,8 @@ _LOOKAHEAD = 4
 
 
 class Dispatcher:
+    """Sizes a stage's tasks, chooses their replicas, and sends the commands and the credit."""
+
     def __init__(
         self,
         replicas: list[Replica],
@@ -99,7 +101,7 @@ class Dispatcher:
         self.open_bytes += task.input_bytes
 
     def give(self, subtask: Subtask) -> None:
-        """Send the order, unless the replica has no interceptor now: the next one is given it when it starts."""
+        """Send the command, unless the replica has no interceptor now: the next one is given it when it starts."""
         replica = self._replicas[subtask.replica]
         if replica.region is not None and not replica.closing:
             if self._spec.ports and subtask.kind != BEGIN:
@@ -132,7 +134,7 @@ class Dispatcher:
         return replica.is_available and (replica.has_room() or self.overdraws)
 
     def _least_loaded(self) -> Replica | None:
-        """Concurrent calls need enough items behind the oldest order to stay busy while that holds up the results."""
+        """Concurrent calls need enough items behind the oldest command to stay busy while that holds up the results."""
         most = _LOOKAHEAD * self._spec.options.concurrency
         wanting = [
             replica

@@ -1,4 +1,4 @@
-"""An edge as the router keeps it: the runs that its reader has not been given yet, in their final order."""
+"""An edge as the router keeps it: the ranges that its reader has not been given yet, in their final order."""
 
 import collections
 import itertools
@@ -13,6 +13,8 @@ Error = Failure | Exception
 
 
 class Edge:
+    """Owns the items that wait between one writer's port and one reader, and knows how many it wants."""
+
     def __init__(self, inlet: Inlet, reader: int, label: str, workers: int) -> None:
         self.writer, self.port, self.key_slot = inlet.stage, inlet.port, inlet.key_slot
         self.reader = reader
@@ -32,7 +34,7 @@ class Edge:
         self._most_ranges = 2 * workers + 1
         self.ended = False
         self.error: Error | None = None
-        """What comes after the last run, if the edge has ended badly."""
+        """What comes after the last range, if the edge has ended badly."""
         self.cancelled = False
         """Its reader wants nothing more."""
 

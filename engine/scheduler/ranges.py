@@ -88,7 +88,7 @@ class ItemRange:
 
     @classmethod
     def interleave(cls, ranges: Sequence[ItemRange], turns: Indices) -> ItemRange:
-        """All items of `ranges`, where `turns` gives for each place the number of the run that fills it."""
+        """All items of `ranges`, where `turns` gives for each place the number of the range that fills it."""
         if len(ranges) == 1:
             return ranges[0]
         which, index = np.empty((2, len(turns)), np.int32)

@@ -97,5 +97,5 @@ class Recovery:
 
 
 def stale_command(replica: Replica) -> int | None:
-    """If the replica is at work for an epoch that is over: something to know that order by."""
+    """If the replica is at work for an epoch that is over: something to know that command by."""
     return id(replica.commands[0]) if replica.commands and replica.commands[0].stale else None

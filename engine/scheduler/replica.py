@@ -12,6 +12,8 @@ _FRAMES_PER_GRANT = 8
 
 
 class Replica:
+    """Owns one worker's unfinished commands, its mail, and the account of its credit."""
+
     def __init__(
         self, stage: int, index: int, heartbeat: int, window_bytes: int, wake: Callable[[int], None]
     ) -> None:

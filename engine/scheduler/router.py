@@ -51,6 +51,8 @@ _CALLER_DEPTH = 2
 
 
 class Router:
+    """Owns the replicas for the life of a carrier, and the stages and edges of the epoch under way."""
+
     def __init__(self, plan: Plan, arena: Arena, epoch: int, seed: int) -> None:
         self.plan = plan
         self.checkpointed = plan.job.checkpointed

@@ -23,6 +23,8 @@ _WORK_PER_SNAPSHOT = 20
 
 
 class TaskSizer:
+    """Owns a node's measured pace. It says how large a task should be, and when a snapshot is due."""
+
     def __init__(self, window_bytes: int, stride: int = 1) -> None:
         self._task_s, self._most_items = _TASK_S * stride, _MOST_ITEMS * stride
         self._task_bytes = min(_TASK_BYTES, window_bytes // 4)
@@ -46,7 +48,7 @@ class TaskSizer:
 
     @property
     def depth(self) -> int:
-        """How many orders a replica may hold. A second hides the round trip, but may wait behind a slow one."""
+        """How many commands a replica may hold. A second hides the round trip, but may wait behind a slow one."""
         return 2 if self.item_s is not None and self.item_s < 2 * self._task_s else 1
 
     @property

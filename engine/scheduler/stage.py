@@ -2,7 +2,7 @@
 
 What makes recovery right: a task stays here, with the frames of its input, until its effect is safe. For a
 stateless node that is when its outputs are published; for a stateful one, at the next snapshot. Outputs and the
-mark that says how far they have come arrive in one message, so a new interceptor is told exactly what to skip.
+`Progress` that says how far they have come arrive in one message, so a new interceptor is told exactly what to skip.
 """
 
 import collections
@@ -69,6 +69,8 @@ class Surroundings(Protocol):
 
 
 class Stage:
+    """Owns a node's tasks until their effect is safe, and its last snapshots. It passes outputs on in order."""
+
     def __init__(
         self,
         replicas: list[Replica],
@@ -185,9 +187,9 @@ class Stage:
         commands = [
             subtask for replica in self.replicas if replica.blocked is None for subtask in replica.commands
         ]
-        unseated = any(replica.region is None and not replica.dormant for replica in self.replicas)
+        is_starting = any(replica.region is None and not replica.dormant for replica in self.replicas)
         return (
-            unseated
+            is_starting
             or (waiting and bool(commands))
             or any(
                 subtask.kind == BEGIN or (subtask.given_before and not subtask.is_repeated)
@@ -251,7 +253,7 @@ class Stage:
         self.snapshotting = False
 
     def _settle(self, replica: Replica, subtask: Subtask, message: Published) -> None:
-        """A part has come to its outcome for the first time."""
+        """A subtask has come to its outcome for the first time."""
         subtask.outcome, subtask.error = message.outcome, message.failure
         self.sizer.weigh(message.costs)
         for stage, share in zip((self, *self.followers), self.sizer.shares, strict=False):
@@ -269,7 +271,7 @@ class Stage:
             self._retire_if_worn(replica)
 
     def _acknowledge(self, subtask: Subtask) -> None:
-        """Give back the credit for the part's inputs."""
+        """Give back the credit for the subtask's inputs."""
         for edge, count in subtask.claims:
             edge.load -= count
             edge.finished += count

@@ -9,6 +9,8 @@ from .tasks import NOBODY, Subtask, Task
 
 
 class WorkStealing:
+    """Owns the tasks of a stage that have been handed back, until a replica is free for them."""
+
     def __init__(
         self, replicas: list[Replica], open_tasks: collections.deque[Task], sizer: TaskSizer
     ) -> None:
@@ -17,7 +19,7 @@ class WorkStealing:
         """The open tasks that no replica has, in order."""
 
     def take_back(self, replica: Replica, keep: int, busy_s: float) -> None:
-        """Leave the replica only the first `keep` inputs of its oldest order."""
+        """Leave the replica only the first `keep` inputs of its oldest command."""
         tasks = {task.subtasks[0]: task for task in self._open}
         current, *queued = replica.commands
         self._sizer.slowed(busy_s / max(1, keep))

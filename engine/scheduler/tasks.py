@@ -1,6 +1,6 @@
 """Work that the router has given out, and the putting of its outputs back in order.
 
-A task is a stretch of a node's input. It is one part for one replica or, at a keyed node, one part for each
+A task is a stretch of a node's input. It is one subtask for one replica or, at a keyed node, one subtask for each
 replica that owns some of its keys.
 """
 
@@ -23,7 +23,7 @@ from ..protocol.messages import (
     Progress,
     Published,
     Route,
-    chained,
+    digest_after,
 )
 from ..protocol.selections import Indices
 from .edge import Edge, Error
@@ -38,6 +38,8 @@ SKIPPED = HeadraceError("this item was skipped before")
 
 
 class Output(NamedTuple):
+    """Items that a subtask has published, on their way to the edges."""
+
     item_range: ItemRange
     ports: Indices | None
     """The port of each item, unless all go to the first."""
@@ -46,7 +48,7 @@ class Output(NamedTuple):
     origins: Indices | None = None
     """For each item, the index of its input in the task."""
     progress: Progress = _UNBEGUN
-    """The part's mark after these items."""
+    """The subtask's progress after these items."""
     checksums: Indices | None = None
     dropped: list[int] | None = None
     """For each node of the chain, how many more of the head's outputs ended there."""
@@ -59,7 +61,7 @@ class Output(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Subtask:
-    """One order to one replica, and what has come of it."""
+    """One command to one replica, and what has come of it."""
 
     kind: int
     replica: int
@@ -102,7 +104,7 @@ class Subtask:
         )
 
     def note(self, message: Published, item_range: ItemRange | None) -> None:
-        """Move the mark, and queue the outputs that came with it."""
+        """Move the progress, and queue the outputs that came with it."""
         total, first = self.progress.total, self.progress.first
         if total is not None and item_range is not None:
             total += len(item_range)
@@ -131,6 +133,8 @@ class Subtask:
 
 @dataclass(slots=True, eq=False)
 class Task:
+    """A stretch of a node's input. It holds those items until `release` is called."""
+
     kind: int
     start: int = 0
     size: int = 0
@@ -158,7 +162,7 @@ class Task:
         return table[:, np.argsort(table[0], kind="stable")]
 
     def share_out(self, replica: int, workers: int, claims: Claims) -> None:
-        """Make the part for `replica` or, if keys decide, one for each replica that owns some of them."""
+        """Make the subtask for `replica` or, if keys decide, one for each replica that owns some of them."""
         for column in self.columns:
             self.input_bytes += int(column.item_bytes * self.size)
         if self.groups is None:
@@ -218,7 +222,7 @@ class Task:
                 in_hand = done < self.size and owners[done] == replica
                 own = digest if in_hand else None
                 if passed is not None:
-                    own = chained(passed[1, owners[passed[0]] == replica], 0)
+                    own = digest_after(passed[1, owners[passed[0]] == replica], 0)
                 subtask.progress = Progress(
                     int(np.searchsorted(picks, done)), extra if in_hand else 0, None, 0, own
                 )
@@ -238,12 +242,12 @@ class Task:
 
     @property
     def has_news(self) -> bool:
-        """For a task with one part: whether `drain` or `ending` would give anything."""
+        """For a task with one subtask: whether `drain` or `ending` would give anything."""
         subtask = self.subtasks[0]
         return bool(subtask.outputs) or subtask.outcome != RUNNING
 
     def ending(self) -> Subtask | None:
-        """Once nothing more of the task will be passed on: the part whose outcome counts."""
+        """Once nothing more of the task will be passed on: the subtask whose outcome counts."""
         if self.groups is not None:
             subtask = min(self.subtasks, key=self._frontier)
             if subtask.outcome > DONE:
@@ -257,14 +261,14 @@ class Task:
         )
 
     def _frontier(self, subtask: Subtask) -> int:
-        """The index in the task of the part's first unfinished input."""
+        """The index in the task of the subtask's first unfinished input."""
         assert subtask.picks is not None
         if subtask.progress.done < subtask.size:
             return int(subtask.picks[subtask.progress.done])
         return self.size
 
     def _merge(self) -> Iterator[Output]:
-        """Interleave the parts' outputs by their inputs, as far as the slowest part has come."""
+        """Interleave the subtasks' outputs by their inputs, as far as the slowest subtask has come."""
         slowest = min(self.subtasks, key=self._frontier)
         frontier = self._frontier(slowest)
         self.progress = Progress(frontier, slowest.progress.extra, None, 0, slowest.progress.digest)

@@ -28,6 +28,8 @@ def padded(size: int) -> int:
 
 
 class Arena:
+    """Owns this process's descriptor of the shared file, and its mappings of the regions."""
+
     def __init__(self, fd: int | None = None) -> None:
         self.fd = system.anonymous_file("headrace", _REGIONS * _REGION_BYTES) if fd is None else fd
         self._views: dict[int, memoryview] = {}

@@ -3,7 +3,7 @@
 A frame is one pickle of `Contents`, whose list has an entry for each item. An item is in one of three forms:
 
 - A *row* of the frame's shape (see `shapes`). Its entry is its first cell, and the other columns hold the rest.
-- *Sealed*: encoded on its own, the moment it was emitted. Its entry is a record.
+- *Pickled*: encoded on its own, the moment it was emitted. Its entry is a record.
 - Part of a *bulk*, the pickle of a sequence that came in a `Many`. Its entry is None.
 
 Large buffers lie in blocks beside the frame, which a cell or record names. They are copied once on the way in, and once
@@ -32,13 +32,13 @@ from .shapes import ATOM, Shape
 
 ARRAY, BYTES, PICKLE = range(3)
 Record = bytes | tuple[Any, ...]
-"""A sealed item: a small pickle that needs nothing else, or one of the forms above with its details."""
+"""A pickled item: a small pickle that needs nothing else, or one of the forms above with its details."""
 
 
 Holding = tuple[Block, object]
 """Bytes beside a frame and, if they are an array from `empty`, the buffer that owns them. Otherwise the frame does."""
 Contents = tuple[list[Any], list[int], Shape, list[list[Any]], list[tuple[int, int, bytes]]]
-"""The entries, the sealed ones' indices, the rows' shape and other columns, and each bulk after its start and stop."""
+"""The entries, the pickled ones' indices, the rows' shape and other columns, and each bulk after its start and stop."""
 
 
 def share[T](value: T) -> T:
@@ -116,7 +116,7 @@ class Encoder:
         self._oversize_streak = 0
         self._untrimmed = False
 
-    def seal(self, item: Any) -> tuple[Record, int, list[Holding]]:
+    def pickle_item(self, item: Any) -> tuple[Record, int, list[Holding]]:
         """Encode an item as it is now. Return its record, its size, and what it needs beside the frame."""
         if isinstance(item, np.ndarray) and is_plain_array(item) and item.nbytes:
             shape, dtype, order = describe_array(item)
@@ -131,7 +131,7 @@ class Encoder:
         try:
             data = self._pickler.dumps(item)
             if arrays or len(data) > LARGE_BYTES:
-                return self._seal_large(data, arrays)
+                return self._pickle_large(data, arrays)
             return data, len(data), []
         finally:
             arrays.clear()
@@ -164,7 +164,7 @@ class Encoder:
         return *block, size
 
     def write_one(self, item: Any) -> tuple[int, int, int]:
-        record, _, holdings = self.seal(item)
+        record, _, holdings = self.pickle_item(item)
         return self.write(([record], [0], ATOM, [], []), [(0, holding) for holding in holdings])
 
     def free(self, offsets: Iterable[int]) -> None:
@@ -184,7 +184,7 @@ class Encoder:
                 self.heap.free(block)
         holdings.clear()
 
-    def _seal_large(self, data: bytes, arrays: list[npt.NDArray[Any]]) -> tuple[Record, int, list[Holding]]:
+    def _pickle_large(self, data: bytes, arrays: list[npt.NDArray[Any]]) -> tuple[Record, int, list[Holding]]:
         holdings = list(map(self.place, arrays))
         blocks = [block for block, _ in holdings]
         where: bytes | Block = data

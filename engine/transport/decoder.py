@@ -35,7 +35,7 @@ class _Source:
     spares: Spares | None
     borrow: bool
 
-    def unseal(self, record: Record) -> Any:
+    def unpickle(self, record: Record) -> Any:
         if isinstance(record, bytes):
             return self.classes.loads(record)
         form, where = record[:2]
@@ -90,25 +90,25 @@ class _Frame:
     """A frame that has been unpickled, and whose items are still to be made."""
 
     def __init__(self, contents: tuple[Any, ...], with_blocks: bool, classes: Classes) -> None:
-        self._entries, sealed, *more = contents
+        self._entries, pickled, *more = contents
         shape, columns, bulks = more or (ATOM, (), ())
         self._columns: Sequence[list[Any]] = columns
-        self.size, self._sealed, self._build = len(self._entries), frozenset(sealed), compiled(shape).build
-        self.one_by_one = bool(sealed) or with_blocks
+        self.size, self._pickled, self._build = len(self._entries), frozenset(pickled), compiled(shape).build
+        self.one_by_one = bool(pickled) or with_blocks
         self._bulks = [_Bulk(start, stop, pickled, classes) for start, stop, pickled in bulks]
         if sum([stop - start for start, stop, _ in bulks]) < self.size:
             self._spread_bulks()
-        for place in sealed if len(sealed) < self.size else ():  # only the first column has cells for those
+        for place in pickled if len(pickled) < self.size else ():  # only the first column has cells for those
             for column in columns:
                 column.insert(place, None)
 
     def items(self, index: Sequence[int], source: _Source) -> Iterator[Any]:
-        entries, sealed = self._entries, self._sealed
-        if len(sealed) == self.size:
-            return (source.unseal(entries[i]) for i in index)
-        if sealed:
-            rows = self._rows([i for i in index if i not in sealed], source)
-            return (source.unseal(entries[i]) if i in sealed else next(rows) for i in index)
+        entries, pickled = self._entries, self._pickled
+        if len(pickled) == self.size:
+            return (source.unpickle(entries[i]) for i in index)
+        if pickled:
+            rows = self._rows([i for i in index if i not in pickled], source)
+            return (source.unpickle(entries[i]) if i in pickled else next(rows) for i in index)
         return self._rows(index, source)
 
     def _rows(self, index: Sequence[int], source: _Source) -> Iterator[Any]:

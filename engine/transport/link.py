@@ -32,6 +32,8 @@ def unpack_messages(batches: list[Any]) -> list[Message]:
 
 
 class Link:
+    """Owns one end of a socket, and turns its bytes into whole messages."""
+
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self._received = bytearray()

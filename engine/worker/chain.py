@@ -1,30 +1,30 @@
 """The steps that an interceptor runs after its own node, so that their items need no edge.
 
-The head's outputs go through one loop, which we write for the chain's length: a call for each follower, and between
-two calls a check that the item is the receiver's to change. Only names that we make up go into the code.
+The head's outputs go through one loop, which is written for the chain: a call for each follower, and before each call
+a check that the item is that follower's to change.
 """
 
 import dataclasses
-import functools
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ..graph.node import SIGNALS, SKIP, Context, Many, To, items_of
+from ..graph.operators import unroll
 from ..pickling import Classes
 from ..planning.plan import Plan, Step
 from ..protocol.failure import Failure
 from ..protocol.heartbeat import POSITION, STEP, Heartbeat
 from ..protocol.messages import Command, Route
 from ..transport.ownership import SCALARS, Ownership
-from .generators import part_ways, seed_generators
+from .generators import part_ways, seed_from
 from .outbox import Outbox
 
 _UNCHAINED = Route()
 
 _LOOP = """
-def through(outputs, heartbeat, items, ends, drop, spread, ownership, in_hand, spent, counts, encode, {calls}):
+def composed(outputs, items, ends, drop, spread, in_hand, spent, counts):
     item = None
     try:
         for item in outputs:
@@ -34,34 +34,34 @@ def through(outputs, heartbeat, items, ends, drop, spread, ownership, in_hand, s
                 continue
             {steps}
             if type(item) in SIGNALS: ownership.take(item, False)
-            {delivery}
-            heartbeat[{step}] = 0
+            DELIVERY
+            heartbeat[STEP] = 0
     except BaseException:
         in_hand.append(item)
         raise
 """
 _STEP = """
-            {shortcut}if type(item) is dict and references(item) == ALONE:
+            if SHORTCUT: pass
+            elif type(item) is dict and references(item) == ALONE:
                 for value in item.values():
                     if type(value) not in SCALARS:
                         value = None
                         item = ownership.take(item, True)
                         break
-            elif type(item) not in SCALARS:
+            else:
                 is_alone = references(item) == ALONE
                 item = ownership.take(item, is_alone)
-            heartbeat[{step}] = {n}
-            {call}
+            heartbeat[STEP] = {n}
+            CALL
             if item is SKIP:
                 drop((len(items), len(ends), {n}))
-                heartbeat[{step}] = 0
+                heartbeat[STEP] = 0
                 continue
 """
-_AFTER_A_CLOSED_STEP = """if type(item) in CONTAINERS and ownership.only_plain: pass
-            el"""
+_IS_SCALAR = "type(item) is not dict and type(item) in SCALARS"
+_FROM_A_CLOSED_STEP = "type(item) in PLAIN and ownership.only_plain"
 _CALL = "item = call{n}(item)"
 _TIMED_CALL = "began = clock(); item = call{n}(item); spent[{n}] += clock() - began; counts[{n}] += 1"
-_DISCARD = "drop((len(items), len(ends), {n}))"
 
 
 def _references_to_a_variable() -> int:
@@ -69,32 +69,14 @@ def _references_to_a_variable() -> int:
     return sys.getrefcount(item)
 
 
-@functools.cache
-def _loop(are_closed: tuple[bool, ...], is_timed: bool, delivery: str) -> Callable[..., Iterator[Any]]:
-    """`are_closed` has an entry for each node of the chain."""
-    depth, call = len(are_closed) - 1, _TIMED_CALL if is_timed else _CALL
-    numbers, shortcuts = range(1, depth + 1), [_AFTER_A_CLOSED_STEP * each for each in are_closed]
-    text = _LOOP.format(
-        calls="".join(f"call{n}, " for n in numbers),
-        steps="".join(
-            _STEP.format(n=n, step=STEP, call=call.format(n=n), shortcut=shortcuts[n - 1]) for n in numbers
-        ),
-        delivery=delivery.format(n=depth),
-        step=STEP,
-    )
-    names: dict[str, Any] = {
-        "SKIP": SKIP,
-        "SIGNALS": SIGNALS,
-        "SCALARS": SCALARS,
-        "clock": time.perf_counter,
-    }
-    names |= {
-        "references": sys.getrefcount,
-        "ALONE": _references_to_a_variable(),
-        "CONTAINERS": {dict, list, tuple},
-    }
-    exec(compile(text, f"{__file__}<compiled>", "exec"), names)
-    return names["through"]  # type: ignore[no-any-return]
+_NAMES = {
+    "STEP": STEP,
+    "SCALARS": SCALARS,
+    "PLAIN": SCALARS | {dict, list, tuple},
+    "ALONE": _references_to_a_variable(),
+    "references": sys.getrefcount,
+    "clock": time.perf_counter,
+}
 
 
 class _Member(NamedTuple):
@@ -121,6 +103,7 @@ class OperatorChain:
         self._outbox, self._heartbeat, self._classes = outbox, heartbeat, classes
         self._members = [_Member(head, ctx)]
         self._route, self._ownership = _UNCHAINED, Ownership(classes)
+        self._loops: dict[tuple[bool, bool], Callable[..., Iterator[Any]]] = {}
         self.in_hand: list[Any] = []
         """After a follower has failed, its input."""
         ctx.at_work = lambda: self.at_work
@@ -134,7 +117,9 @@ class OperatorChain:
         """Load or drop followers until they are those that the command asks for, or one fails to load."""
         self._heartbeat[STEP] = 0
         self._route = route = command.route or _UNCHAINED
-        del self._members[route.depth + 1 :]
+        if route.depth + 1 != len(self._members):
+            del self._members[route.depth + 1 :]
+            self._loops.clear()
         for stage in self._stages[len(self._members) : route.depth + 1]:
             try:
                 self._add(stage, life, int(command.positions[0]))
@@ -147,7 +132,7 @@ class OperatorChain:
         head = self._members[0].ctx
         for _, ctx in self._members[1:]:
             ctx.epoch, ctx.seed = head.epoch, head.seed
-        self._outbox.draft.reader_keys = self._members[-1].step.reader_keys
+        self._outbox.builder.reader_keys = self._members[-1].step.reader_keys
         return None
 
     def through(self, outputs: Iterable[Any], careful: bool) -> Iterable[Any]:
@@ -155,11 +140,8 @@ class OperatorChain:
         outbox, route, encoder = self._outbox, self._route, self._members[-1].step.encoder
         if not route.depth and (encoder is None or outbox.is_replaying):
             return outputs
-        delivery = (
-            _DISCARD if not route.is_read else "yield item" if encoder is None else "yield encode(item)"
-        )
-        followers = (self._plan.specs[stage] for stage in self._stages[1 : route.depth + 1])
-        loop = _loop((False, *(spec.is_closed for spec in followers)), outbox.stopwatch.is_timing, delivery)
+        form = route.is_read, outbox.stopwatch.is_timing
+        loop = self._loops[form] = self._loops.get(form) or self._write_loop(*form)
 
         def run(items: Iterable[Any]) -> Iterator[Any]:
             if outbox.is_replaying or careful or route.doomed:
@@ -171,19 +153,28 @@ class OperatorChain:
             return run(items_of([output])) if is_item else (output,)
 
         self.in_hand.clear()
-        arguments = (
-            *(self._heartbeat, outbox.draft.items, outbox.ends, outbox.drops.append),
-            *(
-                spread,
-                self._ownership,
-                self.in_hand,
-                outbox.stopwatch.spent_s,
-                outbox.stopwatch.calls,
-                encoder,
-            ),
-            *(step.node.apply for step, _ in self._members[1:]),  # type: ignore[attr-defined]
-        )
+        counters = outbox.stopwatch.spent_s, outbox.stopwatch.calls
+        arguments = outbox.builder.items, outbox.ends, outbox.drops.append, spread, self.in_hand, *counters
         return run(outputs)
+
+    def _write_loop(self, is_read: bool, is_timed: bool) -> Callable[..., Iterator[Any]]:
+        (_, *followers), encode = self._members, self._members[-1].step.encoder
+        delivery = "yield item" if encode is None else "yield encode(item)"
+        if not is_read:
+            delivery = f"drop((len(items), len(ends), {len(followers)}))"
+        # What the head gives is checked even if it is closed, for its input may have held arrays.
+        are_closed = [False, *(self._plan.specs[stage].is_closed for stage in self._stages[1:])]
+        step = _STEP.replace("CALL", _TIMED_CALL if is_timed else _CALL)
+        steps = [step.replace("SHORTCUT", _FROM_A_CLOSED_STEP if each else _IS_SCALAR) for each in are_closed]
+        return unroll(  # type: ignore[no-any-return]
+            _LOOP.replace("DELIVERY", delivery),
+            steps[: len(followers)],
+            [follower.step.node.apply for follower in followers],  # type: ignore[attr-defined]
+            heartbeat=self._heartbeat,
+            ownership=self._ownership,
+            encode=encode,
+            **_NAMES,
+        )
 
     def _add(self, stage: int, life: int, position: int) -> None:
         head, spec = self._members[0], self._plan.specs[stage]
@@ -200,7 +191,7 @@ class OperatorChain:
             path = ctx.replica, life, position, self._stages[0] + 1
             part_ways([step.node], *path)
             if not head.step.node.draws_random:
-                seed_generators(ctx.rng(1, *path))
+                seed_from(ctx.rng(1, *path))
         step.node.open(ctx)
         self._members.append(_Member(step, ctx))
 

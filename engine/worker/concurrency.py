@@ -19,12 +19,13 @@ from ..pickling import Classes
 from ..protocol.heartbeat import BEATS, IDLE, POSITION, Heartbeat
 from ..protocol.messages import Command
 from .instances import Instances
+from .retries import retry
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
 PAUSE: Any = object()
-"""Yielded while a result is awaited, so that the interceptor takes new orders meanwhile."""
+"""Yielded while a result is awaited, so that the interceptor takes new commands meanwhile."""
 PAUSE_S = 0.01
 
 
@@ -46,7 +47,9 @@ class Pacer:
         self._next = min(self._next, time.monotonic() + self._gap_s)
 
 
-class Calls:
+class ConcurrentCalls:
+    """Owns the event loop and the threads of an interceptor, and the calls that have been started in them."""
+
     def __init__(
         self, options: Options, instances: Instances, pacer: Pacer, heartbeat: Heartbeat, classes: Classes
     ) -> None:
@@ -146,17 +149,19 @@ class Calls:
 
     async def _tries(self, position: int, item: Any) -> tuple[Any, BaseException | None]:
         current_position.set(position)
-        tries = 0
-        while True:
+        value = None
+
+        async def attempt(tries: int) -> BaseException | None:
+            nonlocal value
             async with self._slots:
                 if self._options.rate:
                     await self._asyncio.sleep(self._pacer.reserve())
                 fresh = self._taken(item) if tries < self._options.retries else item
                 value, error = await self._call(position, tries, fresh)
-            if error is None or (delay_s := self._options.retry_delay_s(error, tries)) is None:
-                return value, error
-            tries += 1
-            await self._asyncio.sleep(delay_s)
+            return error
+
+        error = await retry(await attempt(0), self._options, self._asyncio.sleep, attempt)
+        return value, error
 
     async def _call(self, position: int, tries: int, item: Any) -> tuple[Any, BaseException | None]:
         apply = self._instances.template.apply  # type: ignore[attr-defined]

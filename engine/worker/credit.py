@@ -12,6 +12,8 @@ _PICKLE_BYTES = 512 << 10
 
 
 class CreditWindow:
+    """Owns the last `Credit`, and the count of what has been spent against it."""
+
     def __init__(self, window_bytes: int) -> None:
         self._frame_bytes = min(_FRAME_BYTES, window_bytes // 4)
         self.pickle_bytes = min(_PICKLE_BYTES, self._frame_bytes)
@@ -36,7 +38,7 @@ class CreditWindow:
         self.block_room = self._full_block_room = min(free_bytes - self.room, self._frame_bytes)
 
     def charge(self, port: int, size: int, has_blocks: bool) -> None:
-        """Count an item that was sealed."""
+        """Count an item that was pickled."""
         self.items[port] += 1
         if has_blocks:
             self.block_room -= size

@@ -44,11 +44,13 @@ class Written(NamedTuple):
 
 
 class FrameBuilder:
+    """Owns the outputs that are in no frame yet, and writes every frame of a node's outputs."""
+
     def __init__(self, encoder: Encoder, reader_keys: ReaderKeys) -> None:
         self._encoder = encoder
         self.reader_keys = reader_keys
         self.items: list[Any] = []
-        """For each output the first cell of its row, its sealed record, or a stand-in if it is part of a bulk."""
+        """For each output the first cell of its row, its pickled record, or a stand-in if it is part of a bulk."""
         self.sent = 0
         """How many of `items` are in earlier frames."""
         self._held: list[tuple[int, Holding]] = []
@@ -58,7 +60,7 @@ class FrameBuilder:
 
     @property
     def has_rows(self) -> bool:
-        return len(self.items) - self.sent > len(self._sealed)
+        return len(self.items) - self.sent > len(self._pickled)
 
     def reshape(self, shape: Shape) -> None:
         """Only while it has no rows."""
@@ -71,19 +73,19 @@ class FrameBuilder:
             self._held.append((len(self.items), holding := self._encoder.place(array)))
         return holding[0]
 
-    def seal(self, item: Any, port: int) -> PickledItem:
+    def pickle_item(self, item: Any, port: int) -> PickledItem:
         """Encode an item as it is now. The result must be given to `add` or `discard`."""
         groups = groups_of_item(self.reader_keys, item, port) if self.reader_keys else b""
         with self._encoder.lock:
-            record, size, holdings = self._encoder.seal(item)
+            record, size, holdings = self._encoder.pickle_item(item)
         return tuple.__new__(PickledItem, (record, size, port, groups, holdings, None))
 
-    def take_sealed(self, outputs: Iterable[Any], rooms: Rooms) -> Any:
-        """Seal and add small outputs while they fit the room, with fewer steps than `seal` and `add` take.
+    def take_pickled(self, outputs: Iterable[Any], rooms: Rooms) -> Any:
+        """Pickle and add small outputs while they fit the room, with fewer steps than `pickle_item` and `add` take.
 
-        Return `EXHAUSTED`, or the first other output: as it is if it is no item, and otherwise sealed.
+        Return `EXHAUSTED`, or the first other output: as it is if it is no item, and otherwise pickled.
         """
-        items, seal, lock = self.items, self._encoder.seal, self._encoder.lock
+        items, pickle_item, lock = self.items, self._encoder.pickle_item, self._encoder.lock
         for item in outputs:
             if item is SKIP:
                 continue
@@ -91,26 +93,26 @@ class FrameBuilder:
                 return item
             groups = groups_of_item(self.reader_keys, item, 0) if self.reader_keys else b""
             with lock:
-                record, size, holdings = seal(item)
+                record, size, holdings = pickle_item(item)
                 if holdings or size >= rooms.room:
                     return PickledItem(record, size, 0, groups, holdings)
                 rooms.room -= size + FIELD_BYTES
-                self._sealed.append(len(items) - self.sent)
-                self._sealed_groups += groups
+                self._pickled.append(len(items) - self.sent)
+                self._pickled_groups += groups
                 items.append(record)
         return EXHAUSTED
 
-    def seal_letter(self, letter: dict[str, Any]) -> PickledItem:
+    def dead_letter(self, letter: dict[str, Any]) -> PickledItem:
         return PickledItem(None, 0, DEAD_LETTER, bytes(len(self.reader_keys)), [], letter)
 
-    def add(self, sealed: PickledItem) -> None:
-        record, _, port, groups, holdings, letter = sealed
-        self._sealed.append(place := len(self.items) - self.sent)
+    def add(self, pickled: PickledItem) -> None:
+        record, _, port, groups, holdings, letter = pickled
+        self._pickled.append(place := len(self.items) - self.sent)
         if port:
             self._ports[place] = port
         if letter is not None:
             self._letters[place] = letter
-        self._sealed_groups += groups
+        self._pickled_groups += groups
         for holding in holdings:
             self._held.append((len(self.items), holding))
         self.items.append(record)
@@ -121,19 +123,19 @@ class FrameBuilder:
         self._bulks.append((start, start + len(items), data))
         self.items.extend(items if self.reader_keys else [None] * len(items))
 
-    def discard(self, sealed: PickledItem) -> None:
-        self._encoder.release(sealed.holdings)
+    def discard(self, pickled: PickledItem) -> None:
+        self._encoder.release(pickled.holdings)
 
     def abandon(self) -> list[int]:
-        """Drop the unwritten sealed outputs, and return their ports. `clear` must follow."""
-        ports = [self._ports.get(place, 0) for place in self._sealed]
+        """Drop the unwritten pickled outputs, and return their ports. `clear` must follow."""
+        ports = [self._ports.get(place, 0) for place in self._pickled]
         self._start_frame()
         return ports
 
     def write(self, count: int) -> tuple[Written, Contents]:
         """Make a frame of the unsent ones among the first `count` of `items`."""
-        items, sealed = self.items[self.sent : count], self._sealed
-        rows = len(items) - len(sealed)
+        items, pickled = self.items[self.sent : count], self._pickled
+        rows = len(items) - len(pickled)
         others = [column[:rows] for column in self.columns[1:]]
         ports = bytes(map(self._ports.get, range(len(items)), itertools.repeat(0))) if self._ports else None
         letters = self._letters or None
@@ -143,7 +145,7 @@ class FrameBuilder:
             for start, stop, _ in self._bulks:
                 items[start:stop] = [None] * (stop - start)
         held = [(place - self.sent, holding) for place, holding in self._held if place < count]
-        contents = items, sealed, self.shape, others, self._bulks
+        contents = items, pickled, self.shape, others, self._bulks
         frame = *self._encoder.write(contents, held), len(items)
         for column in self.columns[1:]:  # only now, because a write that fails is tried again
             del column[:rows]
@@ -161,8 +163,8 @@ class FrameBuilder:
         self.sent = 0
 
     def _start_frame(self) -> None:
-        self._sealed: list[int] = []
-        self._sealed_groups = bytearray()
+        self._pickled: list[int] = []
+        self._pickled_groups = bytearray()
         self._ports: dict[int, int] = {}
         """By place in the frame, unless it is the first port."""
         self._letters: dict[int, dict[str, Any]] = {}
@@ -170,8 +172,10 @@ class FrameBuilder:
 
     def _groups(self, items: list[Any], others: list[list[Any]]) -> tuple[bytes, ...]:
         firsts, build, peek = items, compiled(self.shape).build, self._encoder.peek
-        if sealed := set(self._sealed):
-            firsts = [cell for place, cell in enumerate(items) if place not in sealed]
+        if pickled := set(self._pickled):
+            firsts = [cell for place, cell in enumerate(items) if place not in pickled]
         views = functools.partial(build, peek, firsts, *others)
         copies = functools.partial(build, lambda *cell: peek(*cell).copy(), firsts, *others)
-        return groups_of_frame(self.reader_keys, len(items), self._sealed, self._sealed_groups, views, copies)
+        return groups_of_frame(
+            self.reader_keys, len(items), self._pickled, self._pickled_groups, views, copies
+        )

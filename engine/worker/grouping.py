@@ -18,21 +18,21 @@ def groups_of_item(keys: ReaderKeys, item: Any, port: int) -> bytes:
 def groups_of_frame(
     keys: ReaderKeys,
     size: int,
-    sealed: list[int],
-    sealed_groups: bytearray,
+    pickled: list[int],
+    pickled_groups: bytearray,
     views: Callable[[], Iterator[Any]],
     copies: Callable[[], Iterator[Any]],
 ) -> tuple[bytes, ...]:
-    """For each reader, the group of each item. Those of the `sealed` places come from `groups_of_item`.
+    """For each reader, the group of each item. Those of the `pickled` places come from `groups_of_item`.
 
     `views` and `copies` both make the other items, which differ in their large arrays.
     """
     groups, is_row = np.zeros((len(keys), size), np.uint8), np.ones(size, bool)
-    groups[:, sealed] = np.array(sealed_groups, np.uint8).reshape(len(sealed), len(keys)).T
-    is_row[sealed] = False
+    groups[:, pickled] = np.array(pickled_groups, np.uint8).reshape(len(pickled), len(keys)).T
+    is_row[pickled] = False
     for slot, (key, port) in enumerate(keys):
         if port == 0:
-            found = groups_of(key, views, size - len(sealed))
+            found = groups_of(key, views, size - len(pickled))
             if NO_GROUP in found:  # the key function may refuse read-only arrays
                 found = groups_of(key, copies, len(found))
             groups[slot, is_row] = np.frombuffer(found, np.uint8)

@@ -12,7 +12,7 @@ from ..graph.node import Context, Node, defines
 from ..pickling import Classes
 from ..transport.keys import KEY_GROUPS
 from ..world.sentinels import duplicate
-from .generators import load_generators, part_ways, save_generators, seed_generators
+from .generators import load_generators, part_ways, save_generators, seed_from
 from .snapshots import StateWriter, load_state
 
 
@@ -54,7 +54,7 @@ class Instances(dict[int, Node[Any, Any]]):
 
     def seed(self, *path: int) -> None:
         if self.owns_generators:
-            seed_generators(self._ctx.rng(1, *path))
+            seed_from(self._ctx.rng(1, *path))
 
     def open(self) -> None:
         """Open one instance now, so that a fault in the set-up shows at once and counts against no item."""

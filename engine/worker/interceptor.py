@@ -1,4 +1,4 @@
-"""One replica of a node: it takes the router's messages, and carries out its orders one after another.
+"""One replica of a node: it takes the router's messages, and carries out its commands one after another.
 
 It never waits for the router. `step` does what can be done and returns, so the same class serves a process, a
 thread of the caller, `inline=True` and the simulation.
@@ -38,8 +38,9 @@ from ..protocol.messages import (
 from ..transport.arena import Arena, Heap
 from ..transport.codec import Encoder
 from ..transport.decoder import Decoder
+from .calling import NodeCalls
 from .chain import OperatorChain
-from .concurrency import PAUSE
+from .concurrency import PAUSE, ConcurrentCalls, Pacer
 from .instances import Instances
 from .outbox import Outbox
 from .replay import read_past
@@ -50,6 +51,8 @@ _FINISHED = object()
 
 
 class Interceptor:
+    """Owns one replica's queue of commands, and the life of its node from `open` to `close`."""
+
     def __init__(
         self,
         plan: Plan,
@@ -92,22 +95,17 @@ class Interceptor:
             spec, step, self._encoder, self._decoder, heartbeat, plan.window_bytes, stopwatch, send
         )
         self._chain = OperatorChain(plan, assignment.stage, step, ctx, load, self.outbox, heartbeat, classes)
-        self._runner = Runner(
-            spec,
-            ctx,
-            self._instances,
-            self._decoder,
-            self.outbox,
-            self._chain,
-            heartbeat,
-            classes,
-            send,
-            self._passes,
-            in_caller,
+        options, pacer = step.node.node_options, Pacer(spec.options, assignment.replica)
+        self._concurrent = (
+            ConcurrentCalls(options, self._instances, pacer, heartbeat, classes) if spec.concurrent else None
         )
-        self._calls = self._runner.calls
+        self._calls = NodeCalls(
+            options, self._instances, self._decoder, self.outbox, heartbeat, pacer, self._concurrent
+        )
+        parts = self._instances, self._calls, self._chain, self.outbox
+        self._runner = Runner(spec, ctx, *parts, heartbeat, classes, send, self._passes, in_caller)
         self.give_back, self.desert = self._runner.give_back, self._runner.desert
-        self._finish = self._calls.finish_in_loop if self._calls and spec.is_async else finish_here
+        self._finish = self._concurrent.finish_in_loop if self._concurrent and spec.is_async else finish_here
         self._resources = Resources(self._finish, spec.is_async)
 
         self._commands: collections.deque[Command] = collections.deque()
@@ -127,12 +125,12 @@ class Interceptor:
     def close(self) -> None:
         self._cancel()
         self.guarded(CLOSING, "in close()", self._close_node)
-        if self._calls is not None:
-            self._calls.close()
+        if self._concurrent is not None:
+            self._concurrent.close()
 
     @property
     def has_stray_calls(self) -> bool:
-        return self._calls is not None and self._calls.has_strays
+        return self._concurrent is not None and self._concurrent.has_strays
 
     def _open_node(self) -> None:
         self._finish(self._instances.open)
@@ -149,7 +147,7 @@ class Interceptor:
     def deliver(self, message: Message) -> None:
         if type(message) is Command:
             self._commands.append(message)
-            if self._calls is not None:
+            if self._concurrent is not None:
                 self._unexpected.append(message)
         elif type(message) is Credit:
             self.outbox.take_credit(message)
@@ -164,7 +162,7 @@ class Interceptor:
         return not self._blocked and bool(self._commands)
 
     def step(self) -> None:
-        """Work on the oldest order until it is finished, needs credit, or pauses for a concurrent call."""
+        """Work on the oldest command until it is finished, needs credit, or pauses for a concurrent call."""
         if self._running is None:
             self._heartbeat[POSITION] = NO_ITEM
             self._running = self._carry_out(self._commands[0])
@@ -188,14 +186,14 @@ class Interceptor:
             command = self._unexpected[0]
             if command.kind != WORK or command.careful:  # what follows must wait until this is done
                 return
-            self._runner.expect(self._unexpected.popleft())
+            self._calls.expect(self._unexpected.popleft())
 
     def _cancel(self) -> None:
         if self._running is not None:
             self._running.close()
             self.outbox.abandon()
-        if self._calls is not None:
-            self._calls.cancel()
+        if self._concurrent is not None:
+            self._concurrent.cancel()
         self._running, self._blocked = None, False
         self._unexpected.clear()
         while self._commands:
@@ -229,8 +227,8 @@ class Interceptor:
         elif command.kind in (WORK, FINISH):
             if (outcome := (yield from self._runner.run(command))) != DONE:
                 self._halted, self._halted_at = max(self._halted, outcome), start
-                if self._calls is not None:
-                    self._calls.cancel()
+                if self._concurrent is not None:
+                    self._concurrent.cancel()
         else:
             began = time.perf_counter()
             try:

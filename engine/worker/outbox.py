@@ -1,8 +1,8 @@
-"""Takes an interceptor's outputs, and publishes them in frames, each with the mark of how far the order has come.
+"""Takes an interceptor's outputs, and publishes them in frames, each with how far the command has come.
 
-The thread that runs the node appends to the draft and to `ends` without a lock. A second thread may publish at any
-moment, so that an output does not wait behind a slow call. It only reads a prefix of both, and never
-waits for credit, because whatever was appended is already covered.
+The thread that runs the node appends to the frame builder, to `ends` and to `drops` without a lock. A second thread
+may publish at any moment, so that an output does not wait behind a slow call. It only reads a prefix of each, and
+never waits for credit, because whatever was appended is already covered.
 """
 
 import bisect
@@ -50,6 +50,8 @@ Waits = Generator[Any]
 
 
 class Outbox:
+    """Owns a command's progress. It decides when a frame goes out, and drops what a replay repeats."""
+
     def __init__(
         self,
         spec: Spec,
@@ -69,7 +71,7 @@ class Outbox:
         self.commands_started = 0
         self.on_active: Callable[[], object] = lambda: None
 
-        self.draft = FrameBuilder(encoder, step.reader_keys)
+        self.builder = FrameBuilder(encoder, step.reader_keys)
         self._window = CreditWindow(window_bytes)
         self._misfits, self._next_review = 0, 1
         self._decoder = decoder
@@ -81,18 +83,18 @@ class Outbox:
         self._bulk_item_bytes = 4096.0
 
         self.ends: list[int] = []
-        """For each finished input, the length of `draft.items` after it."""
+        """For each finished input, the length of `builder.items` after it."""
         self.drops: list[tuple[int, int, int]] = []
-        """For each output that a follower has dropped: the lengths of `draft.items` and `ends`, and its number."""
+        """For each output that a follower has dropped: the lengths of `builder.items` and `ends`, and its number."""
         self._done_before = self._depth = 0
         self._carried = (0, 0)
-        """An input, and how many of its outputs are not in the draft, being published or dropped."""
+        """An input, and how many of its outputs are not in the frame builder, being published or dropped."""
         self._single = self._spans_inputs = False
         self._replay: Replay | None = None
 
     @property
     def done(self) -> int:
-        """The number of the order's inputs that are finished."""
+        """The number of the command's inputs that are finished."""
         return self._done_before + len(self.ends)
 
     @property
@@ -102,7 +104,7 @@ class Outbox:
     def start(
         self, replay: Progress | None, first: int, single: bool, spans_inputs: bool, depth: int
     ) -> None:
-        """Begin an order at its input `first`. `single` says that no input has more than one output."""
+        """Begin a command at its input `first`. `single` says that no input has more than one output."""
         self._done_before, self._carried, self._depth = first, (0, 0), depth
         self._single, self._spans_inputs = single, spans_inputs
         self.digest.reset(self.digest.value if self._spec.stateful and not self._spec.keyed else 0)
@@ -115,23 +117,23 @@ class Outbox:
         self.on_active()
 
     def take(self, outputs: Iterable[Any], other: Callable[[Any], Iterable[Any]]) -> Waits:
-        """Take the outputs that fit the draft's shape and room. `other` gets the rest.
+        """Take the outputs that fit the frame builder's shape and room. `other` gets the rest.
 
         After an exception the room is out of date, until the next `flush` or `start`.
         """
-        outputs, draft, window = iter(outputs), self.draft, self._window
+        outputs, builder, window = iter(outputs), self.builder, self._window
         streak = 0
         while True:
-            before = len(draft.items)
-            if (misfit := draft.take_rows(outputs, draft.columns, window, draft.place)) is EXHAUSTED:
+            before = len(builder.items)
+            if (misfit := builder.take_rows(outputs, builder.columns, window, builder.place)) is EXHAUSTED:
                 return
-            streak = streak + 1 if len(draft.items) < before + _FEW else 0
+            streak = streak + 1 if len(builder.items) < before + _FEW else 0
             yield from other(misfit)
             del misfit  # it may be large
             if streak > _FEW and window.room > 0:  # these outputs have no one shape
                 self._misfits += _AT_A_STRETCH
                 if (
-                    misfit := draft.take_sealed(itertools.islice(outputs, _AT_A_STRETCH), window)
+                    misfit := builder.take_pickled(itertools.islice(outputs, _AT_A_STRETCH), window)
                 ) is not EXHAUSTED:
                     yield from self._admit(misfit) if type(misfit) is PickledItem else other(misfit)
                 del misfit
@@ -156,11 +158,15 @@ class Outbox:
             may_fit_now = port == 0
         else:
             may_fit_now = port == 0 and self._window.room > 0 and self._learns_from(item)
-        return self.take((item,), self.emit) if may_fit_now else self._admit(self.draft.seal(item, port))
+        return (
+            self.take((item,), self.emit)
+            if may_fit_now
+            else self._admit(self.builder.pickle_item(item, port))
+        )
 
     def reject(self, letter: dict[str, Any], ends_input: bool) -> None:
         """Emit a dead letter. If it ends the input, no frame can hold the one without the other."""
-        draft = self.draft
+        builder = self.builder
         with self.lock:
             if ends_input and self._checks and not self._single:
                 self.flush()
@@ -168,17 +174,17 @@ class Outbox:
             if ends_input and self._replay is not None:
                 self._replay.give_up(self.done)
             if self._replay is None or not self.is_repeated(None, DEAD_LETTER):
-                draft.add(draft.seal_letter(letter))
+                builder.add(builder.dead_letter(letter))
             if ends_input:
-                self.ends.append(len(draft.items))
-                if len(draft.items) > draft.sent:
+                self.ends.append(len(builder.items))
+                if len(builder.items) > builder.sent:
                     self._publish(RUNNING, skipped=letter["position"])
             self.flush()
 
     def end_inputs(self, count: int) -> None:
         """Finish this many inputs at once, after `process_frame`."""
         with self.lock:
-            self.ends.append(len(self.draft.items))
+            self.ends.append(len(self.builder.items))
             self._done_before += count - 1
 
     def rewind(self) -> None:
@@ -203,7 +209,7 @@ class Outbox:
     def publish_waiting(self) -> None:
         """Publish what there is. This alone is safe to call from the second thread."""
         with self.lock:
-            if len(self.draft.items) > self.draft.sent or self.drops:
+            if len(self.builder.items) > self.builder.sent or self.drops:
                 self._publish(RUNNING)
 
     def flush(self) -> None:
@@ -213,7 +219,7 @@ class Outbox:
             self._measure_room()
 
     def finish(self, outcome: int, failure: Failure | None = None) -> None:
-        """Publish what is left of the order, with its outcome."""
+        """Publish what is left of the command, with its outcome."""
         with self.lock:
             self._publish(outcome, failure)
             self._clear()
@@ -221,7 +227,7 @@ class Outbox:
 
     def abandon(self) -> None:
         with self.lock:
-            for port in self.draft.abandon():
+            for port in self.builder.abandon():
                 self._window.items[port] -= 1
             self._clear()
             self.active = False
@@ -237,40 +243,40 @@ class Outbox:
         if self._misfits < self._next_review:
             return False
         self._next_review += min(self._next_review, _MOST_MISFITS)
-        before = self.draft.shape
+        before = self.builder.shape
         self._expect(shape_for(misfit, before))
-        return self.draft.shape != before
+        return self.builder.shape != before
 
     def _expect(self, shape: Shape) -> None:
-        if shape != self.draft.shape:
+        if shape != self.builder.shape:
             with self.lock:
-                if self.draft.has_rows:
+                if self.builder.has_rows:
                     self.flush()
-                self.draft.reshape(shape)
+                self.builder.reshape(shape)
 
-    def _admit(self, sealed: PickledItem) -> Iterable[Any]:
+    def _admit(self, pickled: PickledItem) -> Iterable[Any]:
         with self.lock:
-            if not self._window.covers(sealed.port, sealed.size):
-                return self._add_later(sealed)
-            self._add(sealed)
+            if not self._window.covers(pickled.port, pickled.size):
+                return self._add_later(pickled)
+            self._add(pickled)
         return ()
 
-    def _add(self, sealed: PickledItem) -> None:
-        self.draft.add(sealed)
-        self._window.charge(sealed.port, sealed.size, bool(sealed.holdings))
-        if self._window.frame_is_due(sealed.port):
+    def _add(self, pickled: PickledItem) -> None:
+        self.builder.add(pickled)
+        self._window.charge(pickled.port, pickled.size, bool(pickled.holdings))
+        if self._window.frame_is_due(pickled.port):
             self.flush()
 
-    def _add_later(self, sealed: PickledItem) -> Waits:
+    def _add_later(self, pickled: PickledItem) -> Waits:
         try:
             self.flush()
-            yield from self._wait(sealed)
+            yield from self._wait(pickled)
         except BaseException:
             with self.lock:
-                self.draft.discard(sealed)
+                self.builder.discard(pickled)
             raise
         with self.lock:
-            self._add(sealed)
+            self._add(pickled)
 
     def _emit_many(self, items: Sequence[Any], port: int) -> Waits:
         in_bulk = port == 0 and not (isinstance(items, np.ndarray) and items[:1].nbytes >= LARGE_BYTES)
@@ -289,7 +295,7 @@ class Outbox:
                 if size > window.room + window.pickle_bytes:  # far larger than the last items: cut it anew
                     continue
                 with self.lock:
-                    self.draft.add_bulk(chunk, data)
+                    self.builder.add_bulk(chunk, data)
                 window.room -= size
             else:
                 chunk = items[taken : taken + _AT_A_STRETCH]
@@ -319,13 +325,13 @@ class Outbox:
         self._carried = (done, self._carried[1] + 1 if self._carried[0] == done else 1)
         return True
 
-    def _wait(self, sealed: PickledItem) -> Waits:
+    def _wait(self, pickled: PickledItem) -> Waits:
         position, self._heartbeat[POSITION] = self._heartbeat[POSITION], IDLE
         began = time.perf_counter()
         with self.lock:
             self.active = False
-        while not self._window.covers(sealed.port, sealed.size):
-            self._send(Blocked(sealed.port, sealed.size, self._window.renewals))
+        while not self._window.covers(pickled.port, pickled.size):
+            self._send(Blocked(pickled.port, pickled.size, self._window.renewals))
             yield
         self.active = True
         self.on_active()
@@ -338,7 +344,7 @@ class Outbox:
         self._window.measure(checks_each=self._replay is not None or 0 not in self.wanted_ports)
 
     def _take_drops(self, count: int, ended: int) -> list[int]:
-        """Count the drops that came before the next of the draft's items, and before the next end of an input."""
+        """Count the drops that came before item number `count`, and before the end of the input after `ended`."""
         drops = self.drops[: bisect.bisect(self.drops, (count, ended + 1))]
         del self.drops[: len(drops)]
         steps = [step for _, _, step in drops]
@@ -348,24 +354,24 @@ class Outbox:
         return [steps.count(step) for step in range(self._depth + 1)]
 
     def _progress(self, count: int, ended: int) -> tuple[int, int]:
-        """`done` and `extra` after the first `count` of the draft's items, and the first `ended` of `ends`."""
+        """`done` and `extra` after the first `count` of the frame builder's items, and the first `ended` of `ends`."""
         done = self._done_before + ended
         extra = count - self.ends[ended - 1] if ended else count
         return done, extra + (self._carried[1] if self._carried[0] == done else 0)
 
     def _clear(self) -> None:
-        self._carried = self._progress(len(self.draft.items), len(self.ends))
+        self._carried = self._progress(len(self.builder.items), len(self.ends))
         self._done_before = self._carried[0]
-        self.draft.clear()
+        self.builder.clear()
         self.ends.clear()
         self.drops.clear()
 
     def _publish(self, outcome: int, failure: Failure | None = None, skipped: int | None = None) -> None:
-        first, count = self.draft.sent, len(self.draft.items)
+        first, count = self.builder.sent, len(self.builder.items)
         ended = bisect.bisect_right(self.ends, count)
         written, origins, checksums = _NO_FRAME, None, None
         if count > first:
-            written, contents = self.draft.write(count)
+            written, contents = self.builder.write(count)
         dropped = self._take_drops(count, ended) if self.drops else None
         done, extra = self._progress(count, ended)
         if count > first:

@@ -1,7 +1,7 @@
 """Dropping, at the sender, the outputs that were published before a restart or a retry, and checking them.
 
-Each output has a checksum of its content, and a `Digest` chains those. The router keeps the digest with the mark,
-so an order that is run again must come to the same one there, before it may publish anything new.
+Each output has a checksum of its content, and a `Digest` sums those up. The router keeps the digest with the progress,
+so a command that is run again must come to the same one there, before it may publish anything new.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from ..errors import ReplayError
 from ..graph.node import Reject, items_of
 from ..pickling import Classes
 from ..pickling.content import checksum, checksum_as_sent, checksums
-from ..protocol.messages import DEAD_LETTER, Progress, chained
+from ..protocol.messages import DEAD_LETTER, Progress, digest_after
 from ..protocol.selections import Indices
 
 _AT_ONCE = 4096
@@ -26,7 +26,7 @@ _ADVICE = (
 
 
 class Digest:
-    """The chain over a node's outputs: all since it was last set, or only those of the input in hand."""
+    """A running checksum of a node's outputs: all since it was last set, or only those of the input in hand."""
 
     def __init__(self, cumulative: bool, value: int = 0) -> None:
         self.cumulative = cumulative
@@ -40,9 +40,9 @@ class Digest:
         """The last `in_hand` of these outputs are of the input that comes after `done` others."""
         split = len(checksums) - in_hand
         if done != self._input:
-            self.value = chained(checksums[:split], self.value) if self.cumulative else 0
+            self.value = digest_after(checksums[:split], self.value) if self.cumulative else 0
             self._before_input, self._input = self.value, done
-        self.value = chained(checksums[split:], self.value)
+        self.value = digest_after(checksums[split:], self.value)
 
     def rewind(self, done: int) -> None:
         """Forget the outputs of the input after `done` others."""
@@ -51,14 +51,14 @@ class Digest:
 
 
 class Replay:
-    """Counts the outputs of an order that is run again, until they pass its `Progress`."""
+    """Counts the outputs of a command that is run again, until they pass its `Progress`."""
 
     def __init__(self, node: str, progress: Progress, spans_inputs: bool, digest: Digest) -> None:
         """`digest` is the node's own, as it was before the outputs that are to come again."""
         self._node = node
         self._done, self._extra, self._total, _, self._expected = progress
         self._spans_inputs = spans_inputs
-        """The mark may come from `process_frame`, whose outputs are not tied to single inputs."""
+        """The progress may come from `process_frame`, whose outputs are not tied to single inputs."""
         self._dropped = 0
         self._covers_all = digest.cumulative
         self._seen = Digest(cumulative=True, value=digest.value if digest.cumulative else 0)
@@ -144,8 +144,8 @@ def read_past(
             checksum_of_output(item, classes) for item in items_of([output]) if type(item) is not Reject
         ]
         if len(found) >= _AT_ONCE:
-            digest, found = chained(found, digest), []
-    digest = chained(found, digest)
+            digest, found = digest_after(found, digest), []
+    digest = digest_after(found, digest)
     if taken < count:
         raise ReplayError(f"source {node!r} ended before item {count}, which it had reached before")
     if expected not in (None, digest):

@@ -49,7 +49,7 @@ class Ticker(threading.Thread):
 
 
 def serve(interceptor: Interceptor, link: Link, ticker: Ticker) -> None:
-    """Open the node, carry out orders until told to close, and close it."""
+    """Open the node, carry out commands until told to close, and close it."""
     ticker.start()
     try:
         usable = interceptor.open()

@@ -11,6 +11,8 @@ _GAP_SHARE = 0.25
 
 
 class Stopwatch:
+    """Times each command, and chooses those whose costs are measured."""
+
     def __init__(self, measures_costs: bool) -> None:
         self._measures_costs = measures_costs
         self._started = self._first_timed = self._next_timed = 0.0

@@ -16,10 +16,10 @@ import numpy as np
 from headrace.engine import GraphError, HeadraceError, ReplayError, check_count, checksum
 
 from ..collate import collate
-from .crew import Crew, Crews
-from .dice import Dice, draw_seed, mix
 from .order import Indices, Samplers, count_groups, groups, share_of
+from .pool import Crews, WorkerPool
 from .recipe import Recipe
+from .seeds import Seeder, draw_seed, mix
 from .state import VERSION, Place, check_state, fingerprint
 
 _STRETCH_BATCHES = 256
@@ -185,23 +185,23 @@ class Loader:
     def _batches(self, place: Place) -> Generator[Any]:
         pin = _pinner() if self.pin_memory and self._with_torch else _unchanged
         terms = self.num_workers, place.epoch, self.timeout or None, self.persistent_workers
-        with self._crews.lend(self._recipe(), self._iterable, *terms) as crew:
-            for witness, batch in (self._streamed if self._iterable else self._fetched)(crew, place):
+        with self._crews.lend(self._recipe(), self._iterable, *terms) as pool:
+            for witness, batch in (self._streamed if self._iterable else self._fetched)(pool, place):
                 batch = pin(batch)
                 place.position, place.witness, self._latest = place.position + 1, witness, place
                 yield batch
         self._latest = self._next
 
-    def _fetched(self, crew: Crew, place: Place) -> Iterator[tuple[Any, Any]]:
+    def _fetched(self, pool: WorkerPool, place: Place) -> Iterator[tuple[Any, Any]]:
         assert self._seed is not None
         # Without workers, a sampler that learns from the loop is not read ahead.
         size = _STRETCH_BATCHES * (self.num_workers or isinstance(self.sampler, Indices)) or 1
         stretches = groups(self._unread_indices(place), size)
-        for stretch in Dice(self._with_torch).apart(stretches, mix(self._seed, "order", place.epoch)):
+        for stretch in Seeder(self._with_torch).apart(stretches, mix(self._seed, "order", place.epoch)):
             requests = [
                 (place.epoch, position, each) for position, each in enumerate(stretch, place.position)
             ]
-            yield from zip(([each] for each in stretch), crew.fetch(requests), strict=True)
+            yield from zip(([each] for each in stretch), pool.fetch(requests), strict=True)
 
     def _unread_indices(self, place: Place) -> Iterator[Any]:
         order: Any = self.sampler
@@ -219,8 +219,8 @@ class Loader:
                 )
         yield from indices
 
-    def _streamed(self, crew: Crew, place: Place) -> Iterator[tuple[Any, Any]]:
-        shares, batches = crew.stream(place.epoch)
+    def _streamed(self, pool: WorkerPool, place: Place) -> Iterator[tuple[Any, Any]]:
+        shares, batches = pool.stream(place.epoch)
         if place.witness not in (None, shares):
             raise ReplayError(
                 f"Loader cannot resume: the dataset was read in {place.witness} shares and now in {shares}; "

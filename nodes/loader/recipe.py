@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .dice import Dice, mix
 from .order import groups, share_of
+from .seeds import Seeder, mix
 
 Request = tuple[int, int, Any]
 """A batch of a map-style dataset: its epoch, its position, and its indices."""
@@ -27,9 +27,9 @@ class Recipe:
     seed: int
     with_torch: bool
 
-    def fetch(self, dice: Dice, request: Request) -> Any:
+    def fetch(self, seeder: Seeder, request: Request) -> Any:
         epoch, position, indices = request
-        dice.seed(mix(self.seed, "batch", epoch, self.rank, position))
+        seeder.seed(mix(self.seed, "batch", epoch, self.rank, position))
         if not self.batched:
             return self.collate(self.dataset[indices])
         if self.with_torch and (batch := _gather(self.dataset, indices, self.collate)):
@@ -38,25 +38,25 @@ class Recipe:
             return self.collate(get_many(indices))
         return self.collate([self.dataset[index] for index in indices])
 
-    def start_stream(self, dice: Dice, seed: int, number: int | None) -> tuple[int, ...]:
+    def start_stream(self, seeder: Seeder, seed: int, number: int | None) -> tuple[int, ...]:
         """Run `worker_init_fn`. The passes take their seeds from the generators as it leaves them."""
-        with dice.kept():
-            dice.seed(seed)
+        with seeder.kept():
+            seeder.seed(seed)
             if self.worker_init_fn is not None and number is not None:
                 self.worker_init_fn(number)
-            return dice.draw()
+            return seeder.draw()
 
-    def stream(self, dice: Dice, seeds: tuple[int, ...], epoch: int) -> Iterator[Any]:
+    def stream(self, seeder: Seeder, seeds: tuple[int, ...], epoch: int) -> Iterator[Any]:
         """One pass over an iterable dataset. It draws alike on all ranks, which must all see the same items."""
-        dice.seed([mix(seed, epoch) for seed in seeds])
+        seeder.seed([mix(seed, epoch) for seed in seeds])
         items = share_of(self.dataset, self.rank, self.world_size, self.drop_last)
         pieces = items if self.batch_size is None else groups(items, self.batch_size, self.drop_last)
         for position, piece in enumerate(pieces):
             if self.world_size == 1:
                 batch = self.collate(piece)
             else:
-                with dice.kept():  # each rank collates other items, and so may draw otherwise
-                    dice.seed(mix(*seeds, epoch, self.rank, position))
+                with seeder.kept():  # each rank collates other items, and so may draw otherwise
+                    seeder.seed(mix(*seeds, epoch, self.rank, position))
                     batch = self.collate(piece)
             yield batch
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from headrace.engine import Context, EndOfStream, SourceNode, Transform
 
-from .dice import Dice
 from .recipe import Recipe, Request
+from .seeds import Seeder
 
 _worker_info: WorkerInfo | None = None
 
@@ -42,7 +42,7 @@ def get_worker_info() -> WorkerInfo | None:
     return _worker_info
 
 
-def _become_worker(info: WorkerInfo, with_torch: bool) -> Dice:
+def _become_worker(info: WorkerInfo, with_torch: bool) -> Seeder:
     global _worker_info
     _worker_info = info
     if with_torch:
@@ -59,7 +59,7 @@ def _become_worker(info: WorkerInfo, with_torch: bool) -> Dice:
                 utils.worker._worker_info = info
 
         utils.collate.default_collate_fn_map[sys.modules["torch"].Tensor] = stack
-    return Dice(with_torch)
+    return Seeder(with_torch)
 
 
 class Requests(SourceNode[Request]):
@@ -97,15 +97,15 @@ class Fetch(Transform[Request, Any]):
         recipe = self._recipe
         seed = recipe.worker_seed(self._first_epoch, recipe.rank * ctx.workers + ctx.replica)
         self._info = WorkerInfo(ctx.replica, ctx.workers, seed, recipe.dataset)
-        self._dice = _become_worker(self._info, recipe.with_torch)
-        self._dice.seed(seed)
+        self._seeder = _become_worker(self._info, recipe.with_torch)
+        self._seeder.seed(seed)
         if recipe.worker_init_fn is not None:
             recipe.worker_init_fn(ctx.replica)
 
     def apply(self, item: Request) -> Any:
         recipe, (number, workers) = self._recipe, self._info.place
         self._info.seed = recipe.worker_seed(item[0], recipe.rank * workers + number)
-        return recipe.fetch(self._dice, item)
+        return recipe.fetch(self._seeder, item)
 
 
 class Stream(SourceNode[Any]):
@@ -130,8 +130,8 @@ class Stream(SourceNode[Any]):
         self._info = WorkerInfo(
             number, workers, recipe.worker_seed(self._first_epoch, number), recipe.dataset
         )
-        self._dice = _become_worker(self._info, recipe.with_torch)
-        self._seeds = recipe.start_stream(self._dice, self._info.seed, number)
+        self._seeder = _become_worker(self._info, recipe.with_torch)
+        self._seeds = recipe.start_stream(self._seeder, self._info.seed, number)
         self.restore(0)
 
     def process(self, item: int) -> Iterable[Any]:
@@ -151,7 +151,7 @@ class Stream(SourceNode[Any]):
         recipe, info, epoch = self._recipe, self._info, self._ctx.epoch
         info.place, info.was_asked = self._place, recipe.worker_init_fn is not None
         info.seed = recipe.worker_seed(epoch, self._place[0])
-        batches = recipe.stream(self._dice, self._seeds, epoch)
+        batches = recipe.stream(self._seeder, self._seeds, epoch)
         first = list(itertools.islice(batches, 1))
         shards_itself = info.was_asked or self._place[0] > 0
         if not shards_itself:

@@ -11,14 +11,14 @@ from typing import Any
 from headrace.engine import Carrier, Flow, GraphError
 
 from .checksum import checksum
-from .dice import Dice
 from .recipe import Recipe, Request
+from .seeds import Seeder
 from .workers import Fetch, Requests, Stream
 
 log = logging.getLogger("headrace")
 
 
-class Crew:
+class WorkerPool:
     """Serves one pass at a time. Without workers it does the work in the caller."""
 
     def __init__(
@@ -28,7 +28,7 @@ class Crew:
         self._recipe = recipe
         self._first_epoch = epoch
         self._requests = Requests()
-        self._dice = Dice(recipe.with_torch)
+        self._seeder = Seeder(recipe.with_torch)
         self.checksum: object = None
         flows: list[Flow[Any]] = []
         if iterable:  # a carrier for each, so that the caller takes their batches in turn
@@ -56,16 +56,16 @@ class Crew:
             yield from self._carriers[0]
             return
         for request in requests:
-            with self._dice.kept():
-                batch = self._recipe.fetch(self._dice, request)
+            with self._seeder.kept():
+                batch = self._recipe.fetch(self._seeder, request)
             yield batch
 
     def stream(self, epoch: int) -> tuple[int, Iterator[Any]]:
         """Into how many shares the iterable dataset falls, and its batches."""
         recipe = self._recipe
         if not self._carriers:
-            seeds = recipe.start_stream(self._dice, recipe.worker_seed(self._first_epoch, 0), None)
-            return 1, self._dice.apart(recipe.stream(self._dice, seeds, epoch), 0)
+            seeds = recipe.start_stream(self._seeder, recipe.worker_seed(self._first_epoch, 0), None)
+            return 1, self._seeder.apart(recipe.stream(self._seeder, seeds, epoch), 0)
         for carrier in self._carriers:
             carrier.set_epoch(epoch)
         first = iter(self._carriers[0])
@@ -85,14 +85,14 @@ class Crews:
     """All of a loader's crews. Passes that overlap each have their own, and one may be kept for the next."""
 
     def __init__(self) -> None:
-        self._all: weakref.WeakSet[Crew] = weakref.WeakSet()
-        self._idle: list[Crew] = []
+        self._all: weakref.WeakSet[WorkerPool] = weakref.WeakSet()
+        self._idle: list[WorkerPool] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Crews, ()
 
     def pids(self) -> list[int]:
-        return [pid for crew in list(self._all) for pid in crew.pids()]
+        return [pid for pool in list(self._all) for pid in pool.pids()]
 
     def close(self) -> None:
         self._idle.clear()
@@ -108,29 +108,29 @@ class Crews:
         epoch: int,
         timeout: float | None,
         persistent: bool | None,
-    ) -> Iterator[Crew]:
+    ) -> Iterator[WorkerPool]:
         """Workers for one pass: those of the last one if they will do."""
         keep = workers > 0 and (not iterable if persistent is None else persistent)
         current = checksum(recipe, only_shared=bool(persistent)) if keep else None
-        crew = self._idle.pop() if self._idle else None
-        if crew is not None and (current is None or crew.checksum != current):
-            crew.close()
-            crew = None
-        if crew is None:
-            crew = Crew(recipe, iterable, workers, 0 if iterable and persistent else epoch, timeout)
-            crew.checksum = current
-            self._all.add(crew)
+        pool = self._idle.pop() if self._idle else None
+        if pool is not None and (current is None or pool.checksum != current):
+            pool.close()
+            pool = None
+        if pool is None:
+            pool = WorkerPool(recipe, iterable, workers, 0 if iterable and persistent else epoch, timeout)
+            pool.checksum = current
+            self._all.add(pool)
         try:
-            yield crew
+            yield pool
         except BaseException as error:
             keep = keep and isinstance(error, GeneratorExit)
             raise
         finally:
-            if keep and not self._idle and crew in self._all:
-                self._idle.append(crew)
+            if keep and not self._idle and pool in self._all:
+                self._idle.append(pool)
             else:
-                self._all.discard(crew)
-                crew.close()
+                self._all.discard(pool)
+                pool.close()
 
 
 def _in_turn(streams: collections.deque[Iterator[Any]]) -> Iterator[Any]:

@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import collect
-from trees.model import fixture, models, scrambled
 
 from headrace.nodes import Batch, BeamSearch, Columns, Setup, Source, build_tree
+from tests.nodes.trees.model import fixture, models, scrambled
 
 
 @given(models(), st.integers(1, 6))

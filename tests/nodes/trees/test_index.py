@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from trees.model import DATA, fields, fixture, models, two_levels
 
 from headrace.engine import HeadraceError
 from headrace.nodes import TreeIndex
+from tests.nodes.trees.model import DATA, fields, fixture, models, two_levels
 
 NAMES = ["mini_tree", "ragged_branch3", "sparse_1000"]
 QUERIES = ["nodes", "layer_codes", "travel_codes", "ancestor_codes", "pi_relation", "travel_path"]

@@ -4,7 +4,8 @@ import sys
 
 import pytest
 from support import finished, python, script
-from world.plain_loop import last_result
+
+from tests.engine.world.plain_loop import last_result
 
 needs_3_15 = pytest.mark.skipif(sys.version_info < (3, 15), reason="needs Python 3.15")
 

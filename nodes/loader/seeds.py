@@ -1,7 +1,6 @@
 """What makes a `Loader` repeat itself: seeds, and private states of the global generators."""
 
 import contextlib
-import ctypes
 import functools
 import hashlib
 import itertools
@@ -12,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-_TWISTER_BYTES = 624 * 4 + 4
-"""A Mersenne Twister's words, and its place among them."""
+from headrace.engine import seed_generators, set_generators_aside
 
 
 def mix(*path: int | str) -> int:
@@ -21,8 +19,8 @@ def mix(*path: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(path).encode(), digest_size=8).digest()) >> 2
 
 
-class Dice:
-    """The global generators of `random`, numpy and, if it is in use, torch."""
+class Seeder:
+    """Gives each piece of a `Loader`'s work its own stream from the global generators, torch's too if it is in use."""
 
     def __init__(self, with_torch: bool) -> None:
         self._torch = sys.modules["torch"].default_generator if with_torch else None
@@ -31,10 +29,7 @@ class Dice:
         """With one seed for each generator, or with one from which those follow."""
         if isinstance(seeds, int):
             seeds = mix(seeds, "random"), mix(seeds, "numpy"), seeds
-        random.seed(seeds[0])
-        np.random.seed(divmod(seeds[1], 2**32))
-        if self._torch is not None:
-            self._torch.manual_seed(seeds[2])
+        seed_generators(seeds[0], divmod(seeds[1], 2**32), None if self._torch is None else seeds[2])
 
     def draw(self) -> tuple[int, int, int]:
         """A seed from each generator."""
@@ -44,7 +39,7 @@ class Dice:
     @contextlib.contextmanager
     def kept(self) -> Iterator[None]:
         """Put the generators back afterwards. The block must begin by seeding them."""
-        put_back = self._take()
+        put_back = set_generators_aside(self._torch is not None)
         try:
             yield
         finally:
@@ -57,47 +52,10 @@ class Dice:
             with self.kept():
                 resume()
                 taken = list(itertools.islice(items, 1))
-                resume = self._take()
+                resume = set_generators_aside(self._torch is not None)
             if not taken:
                 return
             yield taken.pop()
-
-    def _take(self) -> Callable[[], None]:
-        """A call that puts the present states back. Until then they are undefined."""
-        pythons, put_numpy_back, torchs = (
-            random.getstate(),
-            _take_numpy(),
-            self._torch and self._torch.get_state(),
-        )
-
-        def put_back() -> None:
-            random.setstate(pythons)
-            put_numpy_back()
-            if self._torch is not None:
-                self._torch.set_state(torchs)
-
-        return put_back
-
-
-def _take_numpy() -> Callable[[], None]:
-    """A twister's `get_state` and `set_state` take longer than a small batch, so this copies its memory."""
-    bits = np.random.get_bit_generator()
-    if type(bits) is not np.random.MT19937:
-        return functools.partial(np.random.set_state, np.random.get_state(legacy=False))
-    address = bits.ctypes.state_address
-    words = ctypes.string_at(address, _TWISTER_BYTES)
-    # Normals are made in pairs. A spare one is state too, and drawing it leaves the words as they are.
-    normal = np.random.standard_normal()
-    was_spare = words == ctypes.string_at(address, _TWISTER_BYTES)
-
-    def put_back() -> None:
-        ctypes.memmove(address, words, _TWISTER_BYTES)
-        # This forgets any spare normal.
-        np.random.set_bit_generator(bits)
-        if was_spare:
-            np.random.set_state({**np.random.get_state(legacy=False), "has_gauss": 1, "gauss": normal})
-
-    return put_back
 
 
 def draw_seed(generator: Any) -> int:

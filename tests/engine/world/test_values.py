@@ -2,7 +2,8 @@
 
 import pytest
 from support import finished, python, script
-from world.plain_loop import last_result
+
+from tests.engine.world.plain_loop import last_result
 
 CFG = """
     import dataclasses, threading

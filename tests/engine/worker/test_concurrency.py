@@ -15,6 +15,7 @@ from headrace.engine import Carrier, GraphError, HeadraceError, ItemTimeout, Nod
 from headrace.engine.graph import options
 from headrace.engine.scheduler.sizing import TaskSizer
 from headrace.engine.worker.concurrency import Pacer
+from headrace.engine.worker.retries import retry
 from headrace.nodes import Batch, Filter, FlatMap, Fuse, Map, Merge, Scan, Setup, Source
 
 both_ways = pytest.mark.parametrize("inline", [False, True])
@@ -147,9 +148,17 @@ def test_only_what_retry_on_names_is_tried_again(concurrency, tmp_path):
 
 
 def test_backoff_doubles_up_to_a_minute():
-    delays = [Options(retries=12, backoff=0.5).retry_delay_s(OSError(), tries) for tries in range(13)]
+    delays = []
+
+    async def wait(delay_s):
+        delays.append(delay_s)
+
+    async def again(_):
+        return OSError()
+
+    assert isinstance(asyncio.run(retry(OSError(), Options(retries=12, backoff=0.5), wait, again)), OSError)
     assert all(least <= delay <= least * 1.25 for least, delay in zip((0.5, 1, 2, 4), delays, strict=False))
-    assert 60 <= delays[11] <= 75 and delays[12] is None
+    assert 60 <= delays[11] <= 75 and len(delays) == 12
 
 
 def test_workers_share_the_rate_and_never_burst(monkeypatch):

@@ -3,10 +3,10 @@ import json
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from trees.model import DATA
 
 from headrace.nodes import TreeIndex
 from headrace.scripts.cli import main
+from tests.nodes.trees.model import DATA
 
 
 @pytest.fixture

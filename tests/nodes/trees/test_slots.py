@@ -2,11 +2,11 @@ import gzip
 
 import pytest
 from support import collect, under_kills
-from trees.model import fixture
 
 from headrace.engine import StatusError
 from headrace.nodes import ReadSlots, Take, TreeSample
 from headrace.nodes.trees import Slot
+from tests.nodes.trees.model import fixture
 
 
 @pytest.fixture

@@ -7,10 +7,10 @@ import subprocess
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from trees.model import DATA, fields, fixture, load, meta, models, node, record
 
 from headrace.nodes import TreeIndex, build_tree
 from headrace.nodes.trees import TreeError
+from tests.nodes.trees.model import DATA, fields, fixture, load, meta, models, node, record
 
 ROOT, LEFT, RIGHT, META = node(0, 0, False), node(1, 1, True), node(2, 2, True), meta(2, 2)
 

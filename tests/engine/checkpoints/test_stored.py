@@ -141,3 +141,11 @@ def test_a_program_without_the_class_reads_the_letters(folder):
     """
     lines = output_of("-c", program, cwd=folder / "finished").splitlines()
     assert lines == [shown(item) for node, item in plain_loop(folder / "finished")[1] if node == "Map(audit)"]
+
+
+@pytest.mark.parametrize(
+    "name", ["flow.Flow", "letters.DeadLetter", "node.Node", "node.To", "options.Options", "stats.Report"]
+)
+def test_a_class_is_found_by_the_module_that_it_had_in_0_2_0(name):
+    module, _, cls = name.partition(".")
+    assert pickle.loads(f"cheadrace.engine.{module}\n{cls}\n.".encode()) is getattr(engine, cls)

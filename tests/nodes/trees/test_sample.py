@@ -2,10 +2,10 @@ import numpy as np
 import psutil
 import pytest
 from support import collect, under_kills
-from trees.model import fixture, load, meta, node, two_levels
 
 from headrace.engine import Carrier
 from headrace.nodes import Batch, Columns, Map, Source, TreeSample, build_tree
+from tests.nodes.trees.model import fixture, load, meta, node, two_levels
 
 MINI = fixture("mini_tree")
 LEAVES = MINI.leaf_ids()
