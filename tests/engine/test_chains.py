@@ -398,13 +398,13 @@ def test_state_resumes_under_other_chaining(before, after):
 
 def test_the_trace_the_summary_and_the_dump_show_who_shares_a_process(tmp_path):
     def stuck(x):
-        return forever() if x == 99 and first_time(f"{tmp_path}/stuck") else x
+        return forever() if x == 50 and first_time(f"{tmp_path}/stuck") else x
 
     trace, report = tmp_path / "trace.json", tmp_path / "report.html"
-    flow = steps(Map(same, workers=2), Map(globals()["hidden"](stuck), workers=2, name="stuck"))
+    flow = steps(Map(same, workers=2), Map(hidden(stuck), workers=2, name="stuck"))
     with Carrier(flow, trace=trace, report=report) as carrier:
         assert list(itertools.islice(carrier, 50)) == list(range(50))
-        wait_until(lambda: "is in 'stuck', on item 99 of 'Map(same)': 99" in carrier.dump())
+        wait_until(lambda: "is in 'stuck', on item 50 of 'Map(same)': 50" in carrier.dump())
     work = [event for event in json.loads(trace.read_text()) if event["name"] == "work" and event["pid"] > 1]
     assert {event["pid"] for event in work if event["args"].get("chain") == ["Map(same)", "stuck"]} == {2, 3}
     assert "runs in" in report.read_text()

@@ -3,6 +3,7 @@
 import collections
 import csv
 import json
+import pickle
 import sys
 import tarfile
 from pathlib import Path
@@ -11,6 +12,8 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from support import ROOT, finished, python
+
+from headrace import engine
 
 STORED = ROOT / "tests/stored"
 ARCHIVES = ["0.2.0-python3.11", "0.2.0-python3.14"]
