@@ -181,7 +181,7 @@ class _FusedTransforms[In, Out](Transform[In, Out], Fuse[In, Out]):
     def open(self, ctx: Context) -> None:
         super().open(ctx)
         applies = [step.apply for step in self._steps]  # type: ignore[attr-defined]
-        self.apply = self._composed = compose(applies)  # type: ignore[method-assign]  # spares a call for each item
+        self.apply = self._composed = compose(applies)  # type: ignore[method-assign, assignment]  # spares a call for each item
 
     def apply(self, item: Any) -> Any:
         return self._composed(item)

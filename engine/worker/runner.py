@@ -143,9 +143,9 @@ class Runner:
         )
         try:
             yield from self._outbox.take(outputs, self._emit)
-        except (*self._passes, ReplayError, _Over):
-            raise
         except BaseException as error:
+            if isinstance(error, (*self._passes, ReplayError, _Over)):
+                raise
             with self._outbox.lock:
                 self._may_give_back = False
             if isinstance(error, EndOfStream):
