@@ -80,7 +80,7 @@ class Carrier[Out]:
             check_count("Carrier", "max_errors", max_errors, least=0)
         self._job = Job(secrets.token_hex(8), checkpointed=checkpoint is not None)
         chain = chain and executor == "local" and (self._chains_inline or not inline)
-        self._plan, self._steps = make_plan(flows, self._job, memory, max_errors, chain)
+        self._plan, self._steps = make_plan(flows, self._job, memory, max_errors, chain, initializer)
         if checkpoint is not None:
             self._refuse_message_nodes("checkpoint=")
         if checkpoint is not None and not all(

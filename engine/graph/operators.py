@@ -28,7 +28,7 @@ def unroll(frame: str, steps: Sequence[str], calls: Sequence[Callable[[Any], Any
     names |= {"SKIP": SKIP, "SIGNALS": SIGNALS}
     text = frame.format(steps="".join(step.format(n=n) for n, step in enumerate(steps, 1)))
     exec(compile(text, f"{__file__}<compiled>", "exec"), names)
-    return names["composed"]
+    return names.pop("composed")  # which leaves no cycle, so the calls go when the function does
 
 
 def compose(calls: Sequence[Callable[[Any], Any]]) -> Callable[[Any], Any]:

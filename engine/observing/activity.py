@@ -53,6 +53,7 @@ def counts(router: Router) -> dict[str, NodeStats]:
             total=None if spec.inlets else spec.limit,
             queued=sum(edge.queued for edge in router.stages[number].inputs.edges) if router.stages else 0,
             chain=tuple(router.plan.specs[member].name for member in chain if len(chain) > 1),
+            apart=spec.apart,
             unread_bytes=unread,
             kept_bytes=max(0, live - unread),
             **dataclasses.asdict(router.counts[number]),

@@ -59,6 +59,8 @@ class NodeStats:
     """About how much of the node's outputs and snapshots has gone through Ray to other hosts."""
     chain: tuple[str, ...] = ()
     """The nodes that share its processes now, itself included, if there are others."""
+    apart: str = ""
+    """Why it can never run in the processes of the node before it, if it cannot."""
 
 
 class Vitals(NamedTuple):

@@ -59,6 +59,7 @@ def make_view(plan: Plan, now: Sample, then: Sample | None = None) -> View:
             **_shares(spec.name, now, then),
             "fill": f"{node.fill:.0%}" if then and spec.inlets else "",
             "MiB": f"{(node.private_bytes + node.unread_bytes + node.kept_bytes) / 2**20:,.0f}",
+            **({"MiB": ""} if spec.name in node.chain[1:] else {}),
             "restarts": str(node.restarts or ""),
             "skipped": f"{node.dead_letters:,}" if node.dead_letters else "",
         }

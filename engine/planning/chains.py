@@ -6,9 +6,10 @@ it must hold nothing that a move would lose, and have no option that needs a pro
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
-from ..graph.node import Chaining, Many, Reject, To, is_plain_transform, item_id
+from ..graph.node import SKIP, Chaining, Many, Reject, To, current_context, is_plain_transform, item_id
 from ..graph.options import Options
 from ..graph.resources import resource
 from ..world.effects import Effects
@@ -18,26 +19,38 @@ _OF_ANY_NODE = ("name", "workers", "ordered")
 _OF_A_HEAD = (*_OF_ANY_NODE, "borrow", "on_error", "retries", "retry_on", "backoff")
 
 
-def plan_chains(specs: Sequence[Spec], steps: Sequence[Step], open_ends: Sequence[Inlet]) -> tuple[Spec, ...]:
+def plan_chains(
+    specs: Sequence[Spec], steps: Sequence[Step], open_ends: Sequence[Inlet], initializer: object
+) -> tuple[Spec, ...]:
     """Mark the nodes that may follow their writer, and hand each sink's encoder to the step before it."""
     specs = list(specs)
     inlets = [*(inlet for spec in specs for inlet in spec.inlets), *open_ends]
-    effects: dict[int, Effects] = {}
+    unsettled = Effects([initializer]).unsettles
+
+    @functools.cache
+    def effects_of(number: int) -> Effects:
+        return Effects(filter(callable, vars(steps[number].node).values()), unsettled)
+
+    segments: dict[int, list[Effects]] = {}
     for number, (spec, step) in enumerate(zip(specs, steps, strict=True)):
-        if len(spec.inlets) != 1 or spec.cycle is not None:
+        if len(spec.inlets) != 1:
             continue
         writer = spec.inlets[0].stage
         outlets = [inlet for inlet in inlets if inlet.stage in (writer, number)]
         has_one_reader = sum(inlet.stage == writer for inlet in outlets) == 1
         if not (has_one_reader and _can_lead(specs[writer], steps[writer])) or any(i.buffer for i in outlets):
+            specs[number] = dataclasses.replace(spec, apart=f"{specs[writer].name!r} cannot lead it")
             continue
         steps[writer].encoder = step.node.input_encoder
-        if Chaining.FOLLOWS in step.node.chaining:
-            for each in {writer, number} - effects.keys():
-                effects[each] = Effects(filter(callable, vars(steps[each].node).values()))
-            specs[writer], specs[number] = _link(
-                specs[writer], steps[writer], effects[writer], spec, step, effects[number]
-            )
+        if Chaining.FOLLOWS not in step.node.chaining or spec.stateful or spec.concurrent:
+            specs[number] = dataclasses.replace(spec, apart="it is no plain Map or Filter")
+            continue
+        earlier = segments.get(writer) or [effects_of(writer)]
+        lead, follower = _link(specs[writer], steps[writer], earlier[-1], spec, step, effects_of(number))
+        if obstacle := _obstacle(lead, earlier, follower, step, effects_of(number)):
+            specs[number] = dataclasses.replace(spec, apart=obstacle)
+        else:
+            specs[writer], specs[number], segments[number] = lead, follower, [*earlier, effects_of(number)]
     return tuple(specs)
 
 
@@ -58,40 +71,51 @@ def _can_lead(spec: Spec, step: Step) -> bool:
 def _link(
     before: Spec, writer: Step, its_effects: Effects, spec: Spec, step: Step, effects: Effects
 ) -> tuple[Spec, Spec]:
-    """Return the two specs, changed if the second node may follow the first."""
-    lead = before
+    """Return the two specs as they would be if the second node followed the first."""
     if Chaining.ANY_WORKERS in writer.node.chaining:
         options = dataclasses.replace(before.options, workers=spec.options.workers)
-        lead = dataclasses.replace(before, options=options, grows=spec.grows)
-    expands = not is_plain_transform(writer.node)
+        before = dataclasses.replace(before, options=options, grows=spec.grows)
     keeps_positions = (
         Chaining.ONE_FOR_ONE in writer.node.chaining
-        and not its_effects.names("SKIP")
+        and not its_effects.reaches(SKIP)
         and before.options.on_error != "skip"
         and (before.keeps_positions or not before.follows)
     )
-    needs_position = Chaining.NEEDS_POSITION in step.node.chaining or effects.reaches(item_id)
-    if (
-        _shape_of(lead) != _shape_of(spec)
-        or spec.stateful
-        or spec.concurrent
-        or not _sets_only(step.node.node_options, _OF_ANY_NODE)
-        or (needs_position and not keeps_positions)
-        or effects.reaches(To, Many, Reject, resource)
-        or effects.names("current_context")
-        or effects.remembers
-        # With several workers a step cannot count on seeing every item, or on one stream of random numbers.
-        or (spec.options.replicas == 1 and effects.may_remember)
-    ):
-        return before, spec
-    starts_chained = not (expands or effects.may_wait or its_effects.may_wait)
-    return dataclasses.replace(lead, expands=expands), dataclasses.replace(
+    return dataclasses.replace(before, expands=not is_plain_transform(writer.node)), dataclasses.replace(
         spec,
         follows=True,
-        starts_chained=starts_chained,
         keeps_positions=keeps_positions,
         is_closed=effects.is_closed and Chaining.NEEDS_POSITION not in step.node.chaining,
     )
+
+
+def _obstacle(lead: Spec, earlier: Sequence[Effects], spec: Spec, step: Step, effects: Effects) -> str:
+    """Say why the step cannot share the processes of the earlier ones in its segment, if it cannot."""
+    both = earlier[-1], effects
+    # With several workers a step cannot count on seeing every item, or on one stream of random numbers.
+    is_alone = spec.options.replicas == 1
+    needs_position = Chaining.NEEDS_POSITION in step.node.chaining or effects.reaches(item_id)
+    obstacles = {
+        f"its workers or its order are not those of {lead.name!r}": _shape_of(lead) != _shape_of(spec),
+        "it has an option that needs a process of its own": not _sets_only(
+            step.node.node_options, _OF_ANY_NODE
+        ),
+        "it needs its positions, and a step before it may drop items": needs_position
+        and not spec.keeps_positions,
+        "it uses the contract for kinds": effects.reaches(To, Many, Reject, resource, current_context),
+        "it may remember something, which a move would lose": effects.remembers
+        or (is_alone and effects.may_remember),
+        f"{lead.name!r} may remember something, which a crash here would lose": is_alone
+        and (earlier[-1].remembers or earlier[-1].collects),
+        f"it or {lead.name!r} waits": any(each.may_wait for each in both),
+        f"it or {lead.name!r} changes a setting of its process": any(
+            each.changes_its_process for each in both
+        ),
+        "it shares a variable with an earlier step, and one may change it": any(
+            each.disturbs(effects) or effects.disturbs(each) for each in earlier
+        ),
+    }
+    return next((reason for reason, holds in obstacles.items() if holds), "")
 
 
 def _shape_of(spec: Spec) -> tuple[object, ...]:

@@ -54,8 +54,8 @@ class Spec:
     has_frame_hook: bool = False
     follows: bool = False
     """It may run in its writer's processes. See `planning.chains`."""
-    starts_chained: bool = False
-    """It does so until a measurement says otherwise."""
+    apart: str = ""
+    """Why it may not, if it has one input and chains are allowed."""
     keeps_positions: bool = False
     """An item has the same position here as at every earlier node of its segment."""
     is_closed: bool = False

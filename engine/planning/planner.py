@@ -27,6 +27,7 @@ def make_plan(
     memory: int | None,
     max_errors: int | None,
     chain: bool = False,
+    initializer: object = None,
 ) -> tuple[Plan, list[Step]]:
     for piece in pieces:
         if not isinstance(piece, Flow | Graph):
@@ -70,7 +71,7 @@ def make_plan(
         spec.policy.check(
             spec.name, [inlet.buffer for each in inlets for inlet in each if inlet.stage == number]
         )
-    specs = plan_chains(specs, steps, open_ends) if chain else specs
+    specs = plan_chains(specs, steps, open_ends, initializer) if chain else specs
     return Plan(specs, tuple(open_ends), job, _window_bytes(specs, memory), max_errors), steps
 
 

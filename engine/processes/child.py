@@ -162,7 +162,9 @@ def _serve(launch: Launch, assignment: Assignment, arena: Arena, link: Link) -> 
         interceptor.guarded(
             CLOSING,
             "at its exit",
-            lambda: wind_down(interceptor.node, not interceptor.has_stray_calls, overlay.withdraw, inherited),
+            lambda: wind_down(
+                interceptor.let_go, not interceptor.has_stray_calls, overlay.withdraw, inherited
+            ),
         )
 
 

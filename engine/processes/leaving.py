@@ -32,10 +32,13 @@ def note_files() -> None:
     _files.update(each for each in objects if type(each) in kinds)
 
 
-def wind_down(node: object, join_threads: bool, before_hooks: Callable[[], object], inherited: int) -> None:
+def wind_down(
+    let_go: Callable[[], object], join_threads: bool, before_hooks: Callable[[], object], inherited: int
+) -> None:
     """Wait for the step's threads, run its `atexit` hooks, write out its files, and finalise its objects.
 
-    `inherited` is the number of modules that the process began with, none of which are the user's.
+    `let_go` drops what the nodes hold. `inherited` is the number of modules that the process began with, none of
+    which are the user's.
     """
     if join_threads:
         threading._shutdown()  # type: ignore[attr-defined]
@@ -46,7 +49,7 @@ def wind_down(node: object, join_threads: bool, before_hooks: Callable[[], objec
         lambda file: file.flush()
     )  # finalising a file hides its errors, and in a cycle loses its buffer
     threading.excepthook = lambda _: None  # daemon threads lose their globals now
-    vars(node).clear()
+    let_go()
     for _, module in own_modules(inherited):
         namespace = namespace_of(module)
         for name in reversed(list(namespace)):

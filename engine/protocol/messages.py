@@ -77,7 +77,7 @@ class Doomed(NamedTuple):
     error: Exception
 
 
-class Route(NamedTuple):
+class Followers(NamedTuple):
     """What becomes of a node's outputs inside its interceptor."""
 
     depth: int = 0
@@ -87,8 +87,9 @@ class Route(NamedTuple):
     doomed: Doomed | None = None
 
 
-Cost = tuple[int, float, float]
-"""A number of items, the seconds that they would have taken on a free core, and their CPU seconds."""
+Cost = tuple[int, float, float, float]
+"""A number of items, the seconds that they would have taken on a free core, their CPU seconds, and the seconds that it
+took besides to hand them to a follower."""
 
 
 class Command(NamedTuple):
@@ -110,7 +111,7 @@ class Command(NamedTuple):
     """Run one call at a time, so that the item which kills the interceptor can be found."""
     give_backs: int = 0
     """How many `GaveBack`s the router had had from this interceptor. Work from before the last one is void."""
-    route: Route | None = None
+    followers: Followers | None = None
 
 
 class Credit(NamedTuple):

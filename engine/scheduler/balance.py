@@ -43,10 +43,12 @@ class _Measured:
     cpu_s: float = 0.0
     output_bytes: float = 0.0
     """For each output, when it last had an edge to write to."""
+    hand_over_s: float = 0.0
+    """For each output, when it last had a follower. An edge would have to copy no less."""
 
     @property
     def edge_s(self) -> float:
-        return _EDGE_S + self.output_bytes / _EDGE_BYTES_PER_S
+        return max(self.hand_over_s, _EDGE_S + self.output_bytes / _EDGE_BYTES_PER_S)
 
 
 class Balance:
@@ -82,12 +84,15 @@ class Balance:
     def note(self, head: int, costs: Sequence[Cost]) -> None:
         """Take the costs of one task, and now and then review the links."""
         chain = self._chains.members[head]
-        for number, (items, active_s, cpu_s) in zip(chain, costs, strict=True):
+        for number, (items, active_s, cpu_s, hand_over_s) in zip(chain, costs, strict=True):
             measured = self._measured[number]
             measured.items += items
             measured.active_s += active_s
             measured.cpu_s += cpu_s
-            self._unreviewed_s += active_s / len(self._replicas[head])
+            if number != head and items:
+                writer = self._measured[self._plan.specs[number].inlets[0].stage]
+                writer.hand_over_s += (hand_over_s / items - writer.hand_over_s) * _MEMORY
+            self._unreviewed_s += (active_s + hand_over_s) / len(self._replicas[head])
         self._forget_edges(chain, costs[0][0], costs[-1][0] * self._yield(chain[-1]))
         if self._unreviewed_s > self._patience_s and self._chains.wanted == self._chains.links:
             self._review()
@@ -137,11 +142,15 @@ class Balance:
             if number not in segment
         ]
         edges_s = [self._measured[n].edge_s * weight for n, weight in zip(segment, weights[1:], strict=False)]
+        links_s = [
+            self._measured[n].hand_over_s * weight for n, weight in zip(segment, weights[1:], strict=False)
+        ]
         first = self._plan.specs[segment[0]]
         workers = first.options.replicas
         return Model(
             [active_s[number] for number in segment],
             [0.0, *edges_s, 0.0],
+            [0.0, *links_s],
             workers,
             cpu_s,
             self._plan.cpus,
@@ -157,6 +166,8 @@ class Model:
     steps_s: Sequence[float]
     edges_s: Sequence[float]
     """The edge into each step, and last the one out of the segment. No link can spare the outer two."""
+    links_s: Sequence[float]
+    """What it costs instead to hand each step its input inside a chain."""
     workers: int
     cpu_s: float
     """Of the whole graph, without the segment's edges."""
@@ -167,12 +178,18 @@ class Model:
     def time_s(self, links: set[int]) -> float:
         heads = [place for place in range(len(self.steps_s) + 1) if place not in links]
         chains_s = [
-            sum(self.steps_s[head:end]) + (self.edges_s[head] + self.edges_s[end]) / 2
+            sum(self.steps_s[head:end])
+            + sum(self.links_s[head + 1 : end])
+            + (self.edges_s[head] + self.edges_s[end]) / 2
             for head, end in itertools.pairwise(heads)
         ]
         if 1 in links and chains_s[0] > self.longest_lead_s:
             return math.inf
-        cpu_s = self.cpu_s + sum(self.edges_s[head] for head in heads)
+        cpu_s = (
+            self.cpu_s
+            + sum(self.edges_s[head] for head in heads)
+            + sum(self.links_s[place] for place in links)
+        )
         return max(max(chains_s) / self.workers, cpu_s / self.cpus, self.others_s)
 
     def joined(self, links: set[int], least_saving: float = 0.0) -> set[int]:
@@ -183,7 +200,10 @@ class Model:
         for place in range(1, len(self.steps_s)):
             if self.edges_s[place] < self.steps_s[place] * least_saving:
                 continue
-            time_s, is_cheap = self.time_s(links | {place}), self.steps_s[place] < self.edges_s[place]
+            time_s, is_cheap = (
+                self.time_s(links | {place}),
+                self.steps_s[place] + self.links_s[place] < self.edges_s[place],
+            )
             if time_s <= self.time_s(links) * _NO_WORSE or (is_cheap and time_s < math.inf):
                 links = links | {place}
         return links

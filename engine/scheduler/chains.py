@@ -26,8 +26,13 @@ class Chains:
     ) -> None:
         self._specs, self._replicas, self._post, self._wake = plan.specs, replicas, post, wake
         self.segments = plan.segments()
-        self.links = {number for number, spec in enumerate(plan.specs) if spec.starts_chained}
-        """The nodes that are run by their writer's interceptors."""
+        self.links = {
+            n
+            for n, spec in enumerate(plan.specs)
+            if spec.follows and not plan.specs[spec.inlets[0].stage].expands
+        }
+        """The nodes that are run by their writer's interceptors. One input of a head that expands may hold minutes of
+        work, which its workers could not share, so the node after such a head starts apart."""
         self.wanted = set(self.links)
         self.unborn: list[Replica] = []
         """The replicas for which the driver is to start an interceptor."""
@@ -70,16 +75,16 @@ class Chains:
             ):
                 self._link(segment, wanted, stages)
                 is_due = False
-            if first.is_held and not is_due:
+            if first.is_draining and not is_due:
                 self._wake(segment[0])
-            first.is_held = is_due
+            first.is_draining = is_due
 
     def give_up(self, stages: Sequence[Stage]) -> bool:
         """Keep the links as they are, because the graph stands still. Return whether some segment was held back."""
         self.wanted = set(self.links)
-        was_held = any(stage.is_held for stage in stages)
+        was_draining = any(stage.is_draining for stage in stages)
         self.review(stages)
-        return was_held
+        return was_draining
 
     def _is_idle(self, stages: Sequence[Stage], number: int) -> bool:
         return stages[number].is_empty and all(

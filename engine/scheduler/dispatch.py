@@ -8,7 +8,7 @@ The exceptions, where waiting would jam the graph, are `overdraws` and `_holds_u
 import sys
 from collections.abc import Callable
 
-from ..protocol.messages import BEGIN, DEAD_LETTER, WORK, Message, Route
+from ..protocol.messages import BEGIN, DEAD_LETTER, WORK, Followers, Message
 from .inputs import Inputs
 from .replica import Replica
 from .sizing import TaskSizer
@@ -32,7 +32,7 @@ class Dispatcher:
         self._replicas = replicas
         self._inputs = inputs
         self._inlets, self._outlets, self.open = inputs.edges, inputs.outlets, inputs.open
-        self._route: Route | None = None
+        self._followers: Followers | None = None
         self._is_end = self._spec.is_end
         self._bounded = [edge for edge in self._outlets if edge.buffer is not None]
         self._sizer = sizer
@@ -45,7 +45,7 @@ class Dispatcher:
     def lead_to(self, tail: Inputs, depth: int) -> None:
         """From now on tasks include so many followers, and the last one's readers decide how many are wanted."""
         self._outlets, self._is_end = tail.outlets, tail.spec.is_end
-        self._route = Route(depth, is_read=bool(tail.outlets)) if depth else None
+        self._followers = Followers(depth, is_read=bool(tail.outlets)) if depth else None
 
     @property
     def overdraws(self) -> bool:
@@ -109,7 +109,7 @@ class Dispatcher:
             if subtask.given_before and not self._spec.stateful and not subtask.progress.extra:
                 subtask.progress = subtask.progress._replace(first=subtask.progress.done)
             replica.add_command(subtask)
-            self._post(replica, subtask.command(replica.suspect, replica.give_backs, self._route))
+            self._post(replica, subtask.command(replica.suspect, replica.give_backs, self._followers))
 
     def attend(self) -> None:
         """Give credit to the replicas that wait for it, or that should give back memory."""

@@ -108,7 +108,7 @@ class Stage:
         self._durable: list[ItemRange] = []
         self.followers: list[Stage] = []
         """The stages that its tasks include."""
-        self.is_held = False
+        self.is_draining = False
         """It takes no new input, so that its segment empties."""
 
     def lead(self, followers: list[Stage]) -> None:
@@ -390,7 +390,7 @@ class Stage:
                     self._snapshot()
             if (
                 self._router.paused
-                or self.is_held
+                or self.is_draining
                 or not self._dispatcher.wants_more()
                 or (replica := self._dispatcher.free_replica()) is None
             ):

@@ -20,9 +20,9 @@ from ..protocol.messages import (
     Command,
     Doomed,
     EpochStart,
+    Followers,
     Progress,
     Published,
-    Route,
     digest_after,
 )
 from ..protocol.selections import Indices
@@ -88,7 +88,7 @@ class Subtask:
     stale: bool = False
     """Nobody wants its outputs any more."""
 
-    def command(self, careful: bool, give_backs: int, route: Route | None) -> Command:
+    def command(self, careful: bool, give_backs: int, followers: Followers | None) -> Command:
         return Command(
             self.kind,
             tuple([column.selection() for column in self.columns]),
@@ -100,7 +100,7 @@ class Subtask:
             self.event,
             careful and self.given_before,
             give_backs,
-            route and route._replace(doomed=self.doomed),
+            followers and followers._replace(doomed=self.doomed),
         )
 
     def note(self, message: Published, item_range: ItemRange | None) -> None:

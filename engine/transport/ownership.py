@@ -1,31 +1,42 @@
 """Handing an item to the next step of a chain as an edge would: the receiver may change it, and keep it.
 
-An item passes as it is if nothing else refers to it or to its mutable parts. Any other is copied.
+An item passes as it is if nothing else refers to it or to its mutable parts. What is shared is copied.
 """
 
-import gc
 import sys
 from typing import Any
 
 import numpy as np
 
 from ..graph.node import SIGNALS
-from ..pickling import Classes
+from ..pickling import Classes, Pickler
 from .atoms import NUMBERS, object_bytes
 from .shapes import is_record_class
 
 SCALARS = NUMBERS | {str, bytes}
 _MOST_DEPTH = 16
-_FEW = 8
+
+
+class _Unknown(Exception):
+    """The item has a part that only a pickle can copy."""
 
 
 def _references_to_a_part() -> int:
     whole: list[object] = [[]]
-    return next(sys.getrefcount(part) for part in gc.get_referents(whole))
+    for _, part in enumerate(whole):
+        count = sys.getrefcount(part)
+    return count
 
 
-_ONLY_ITS_WHOLE = _references_to_a_part()
-"""What `_has_own_parts` counts for a part that only its container holds."""
+def _references_to_a_value() -> int:
+    whole: dict[int, object] = {0: []}
+    for _, part in whole.items():
+        count = sys.getrefcount(part)
+    return count
+
+
+_IN_A_SEQUENCE, _IN_A_DICT = _references_to_a_part(), _references_to_a_value()
+"""What the loops below count for a part that only its container holds."""
 
 
 class Ownership:
@@ -33,46 +44,81 @@ class Ownership:
 
     def __init__(self, classes: Classes) -> None:
         self._classes = classes
+        self._pickler = Pickler(classes)
+        self._copies: dict[int, Any] = {}
+        """By the id of the original, so that what an item has twice stays one object."""
+        self._originals: list[Any] = []
         self.only_plain = True
         """No item so far had an array or an unknown object, of which a step could make a view."""
 
     def take(self, item: Any, is_alone: bool) -> Any:
-        """Return the item or a copy of it. `is_alone` says that only the caller refers to the item itself."""
+        """Return the item, with copies for its shared parts. `is_alone` says that only the caller refers to it."""
         if type(item) in SIGNALS:
             kind = type(item).__name__
             raise TypeError(
                 f"a step that shares its process cannot return {kind}; pass chain=False to the carrier"
             )
-        if self._is_private(item, is_alone, _MOST_DEPTH):
-            return item
-        if type(item) in (dict, list) and SCALARS.issuperset(map(type, gc.get_referents(item))):
-            return item.copy()
-        self.only_plain = False
-        if type(item) is np.ndarray and not item.dtype.hasobject:
-            return item.copy("F" if item.flags.fnc else "C")
-        return self._classes.copy(item)
-
-    def _is_private(self, value: Any, is_alone: bool, depth: int) -> bool:
-        kind: type = type(value)
-        if kind is dict or kind is list:
-            return is_alone and self._has_own_parts(value, True, depth)
-        if kind is np.ndarray:
+        try:
+            return self._private(item, is_alone, _MOST_DEPTH)
+        except _Unknown:
             self.only_plain = False
-            return is_alone and value.flags.writeable and value.flags.forc and _has_own_memory(value)
-        if kind is tuple or is_record_class(kind):
-            return (is_alone or issubclass(kind, tuple)) and self._has_own_parts(value, is_alone, depth)
-        return kind in SCALARS or isinstance(value, type) or object_bytes(value) > 0
+        finally:
+            if self._copies:
+                self._copies.clear()
+                self._originals.clear()
+        self._pickler = self._pickler if self._pickler.is_current else Pickler(self._classes)
+        return self._classes.loads(self._pickler.dumps(item))
 
-    def _has_own_parts(self, whole: object, is_alone: bool, depth: int) -> bool:
-        parts = gc.get_referents(whole)
-        if len(parts) > _FEW and SCALARS.issuperset(map(type, parts)):
-            return True
-        for part in parts:
-            if type(part) not in SCALARS:
-                is_held_once = is_alone and sys.getrefcount(part) == _ONLY_ITS_WHOLE
-                if not (depth and self._is_private(part, is_held_once, depth - 1)):
-                    return False
-        return True
+    def _private(self, value: Any, is_alone: bool, depth: int) -> Any:
+        kind: type = type(value)
+        if not depth:
+            raise _Unknown
+        if not is_alone and id(value) in self._copies:
+            return self._copies[id(value)]
+        if kind is dict:
+            value = value if is_alone else self._note(value, value.copy())
+            for key, part in value.items():
+                if type(part) not in SCALARS:
+                    is_held_once = sys.getrefcount(part) == _IN_A_DICT
+                    value[key] = self._private(part, is_held_once, depth - 1)
+            return value
+        if kind is list:
+            value = value if is_alone else self._note(value, value.copy())
+            if not SCALARS.issuperset(map(type, value)):
+                for place, part in enumerate(value):
+                    if type(part) not in SCALARS:
+                        is_held_once = sys.getrefcount(part) == _IN_A_SEQUENCE
+                        value[place] = self._private(part, is_held_once, depth - 1)
+            return value
+        return self._private_other(value, is_alone, depth)
+
+    def _private_other(self, value: Any, is_alone: bool, depth: int) -> Any:
+        kind: type = type(value)
+        if kind is np.ndarray and not value.dtype.hasobject:
+            self.only_plain = False
+            if is_alone and value.flags.writeable and value.flags.forc and _has_own_memory(value):
+                return value
+            return self._note(value, value.copy("F" if value.flags.fnc else "C"))
+        if issubclass(kind, tuple) and (kind is tuple or is_record_class(kind)):
+            if SCALARS.issuperset(map(type, value)):
+                return value
+            parts = []
+            for _, part in enumerate(value):
+                is_held_once = is_alone and sys.getrefcount(part) == _IN_A_SEQUENCE
+                parts.append(part if type(part) in SCALARS else self._private(part, is_held_once, depth - 1))
+            return tuple.__new__(kind, parts)
+        if is_record_class(kind) and is_alone:
+            is_held_once = sys.getrefcount(value.__dict__) == 2  # the object's, and the argument's
+            object.__setattr__(value, "__dict__", self._private(value.__dict__, is_held_once, depth - 1))
+            return value
+        if kind in SCALARS or isinstance(value, type) or object_bytes(value):
+            return value
+        raise _Unknown
+
+    def _note(self, original: Any, copy: Any) -> Any:
+        self._originals.append(original)  # so that its id is not used again
+        self._copies[id(original)] = copy
+        return copy
 
 
 def _has_own_memory(array: np.ndarray[Any, Any]) -> bool:

@@ -5,6 +5,7 @@ a check that the item is that follower's to change.
 """
 
 import dataclasses
+import functools
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -16,15 +17,15 @@ from ..pickling import Classes
 from ..planning.plan import Plan, Step
 from ..protocol.failure import Failure
 from ..protocol.heartbeat import POSITION, STEP, Heartbeat
-from ..protocol.messages import Command, Route
+from ..protocol.messages import Command, Doomed, Followers
 from ..transport.ownership import SCALARS, Ownership
 from .generators import part_ways, seed_from
 from .outbox import Outbox
 
-_UNCHAINED = Route()
+_UNCHAINED = Followers()
 
 _LOOP = """
-def composed(outputs, items, ends, drop, spread, in_hand, spent, counts):
+def composed(outputs, items, ends, drop, spread, in_hand, timers):
     item = None
     try:
         for item in outputs:
@@ -41,6 +42,7 @@ def composed(outputs, items, ends, drop, spread, in_hand, spent, counts):
         raise
 """
 _STEP = """
+            BEFORE
             if SHORTCUT: pass
             elif type(item) is dict and references(item) == ALONE:
                 for value in item.values():
@@ -61,7 +63,9 @@ _STEP = """
 _IS_SCALAR = "type(item) is not dict and type(item) in SCALARS"
 _FROM_A_CLOSED_STEP = "type(item) in PLAIN and ownership.only_plain"
 _CALL = "item = call{n}(item)"
-_TIMED_CALL = "began = clock(); item = call{n}(item); spent[{n}] += clock() - began; counts[{n}] += 1"
+_TIMED_CALL = "t1 = clock(); item = call{n}(item); timers[{n}].add(t0, t1, clock())"
+_FIRST_COMMANDS = 4
+"""These check every item in full, so that one which no edge could carry fails in a small test too."""
 
 
 def _references_to_a_variable() -> int:
@@ -102,8 +106,9 @@ class OperatorChain:
         self._plan, self._stages, self._load = plan, [stage, *plan.followers(stage)], load
         self._outbox, self._heartbeat, self._classes = outbox, heartbeat, classes
         self._members = [_Member(head, ctx)]
-        self._route, self._ownership = _UNCHAINED, Ownership(classes)
-        self._loops: dict[tuple[bool, bool], Callable[..., Iterator[Any]]] = {}
+        self._followers, self._ownership = _UNCHAINED, Ownership(classes)
+        self._loops: dict[tuple[bool, ...], Callable[..., Iterator[Any]]] = {}
+        self._commands = 0
         self.in_hand: list[Any] = []
         """After a follower has failed, its input."""
         ctx.at_work = lambda: self.at_work
@@ -116,11 +121,10 @@ class OperatorChain:
     def follow(self, command: Command, life: int, passes: tuple[type[BaseException], ...]) -> Failure | None:
         """Load or drop followers until they are those that the command asks for, or one fails to load."""
         self._heartbeat[STEP] = 0
-        self._route = route = command.route or _UNCHAINED
-        if route.depth + 1 != len(self._members):
-            del self._members[route.depth + 1 :]
-            self._loops.clear()
-        for stage in self._stages[len(self._members) : route.depth + 1]:
+        self._followers = followers = command.followers or _UNCHAINED
+        if followers.depth + 1 != len(self._members):
+            self.shorten(followers.depth)
+        for stage in self._stages[len(self._members) : followers.depth + 1]:
             try:
                 self._add(stage, life, int(command.positions[0]))
             except passes:
@@ -135,16 +139,27 @@ class OperatorChain:
         self._outbox.builder.reader_keys = self._members[-1].step.reader_keys
         return None
 
+    def shorten(self, depth: int) -> None:
+        """Let go of all followers after so many, so that what they hold is finalised."""
+        for step, _ in self._members[depth + 1 :]:
+            vars(step.node).clear()
+        del self._members[depth + 1 :]
+        self._loops.clear()
+        self._heartbeat[STEP] = 0
+
     def through(self, outputs: Iterable[Any], careful: bool) -> Iterable[Any]:
         """Return what becomes of the head's outputs. If `careful`, publish all there is before each of them."""
-        outbox, route, encoder = self._outbox, self._route, self._members[-1].step.encoder
-        if not route.depth and (encoder is None or outbox.is_replaying):
+        outbox, followers, encoder = self._outbox, self._followers, self._members[-1].step.encoder
+        if not followers.depth and (encoder is None or outbox.is_replaying):
             return outputs
-        form = route.is_read, outbox.stopwatch.is_timing
-        loop = self._loops[form] = self._loops.get(form) or self._write_loop(*form)
+        self._commands += 1
+        form = followers.is_read, outbox.stopwatch.is_timing, self._commands > _FIRST_COMMANDS
+        if form not in self._loops and followers.doomed is None:
+            self._loops[form] = self._write_loop(*form)
+        loop = self._loops[form] if followers.doomed is None else self._write_loop(*form)
 
         def run(items: Iterable[Any]) -> Iterator[Any]:
-            if outbox.is_replaying or careful or route.doomed:
+            if outbox.is_replaying or careful:
                 items = self._guarded(items, careful)
             return loop(items, *arguments)
 
@@ -153,23 +168,28 @@ class OperatorChain:
             return run(items_of([output])) if is_item else (output,)
 
         self.in_hand.clear()
-        counters = outbox.stopwatch.spent_s, outbox.stopwatch.calls
-        arguments = outbox.builder.items, outbox.ends, outbox.drops.append, spread, self.in_hand, *counters
+        timers = outbox.stopwatch.timers
+        arguments = outbox.builder.items, outbox.ends, outbox.drops.append, spread, self.in_hand, timers
         return run(outputs)
 
-    def _write_loop(self, is_read: bool, is_timed: bool) -> Callable[..., Iterator[Any]]:
+    def _write_loop(self, is_read: bool, is_timed: bool, trusts: bool) -> Callable[..., Iterator[Any]]:
         (_, *followers), encode = self._members, self._members[-1].step.encoder
         delivery = "yield item" if encode is None else "yield encode(item)"
         if not is_read:
             delivery = f"drop((len(items), len(ends), {len(followers)}))"
         # What the head gives is checked even if it is closed, for its input may have held arrays.
-        are_closed = [False, *(self._plan.specs[stage].is_closed for stage in self._stages[1:])]
-        step = _STEP.replace("CALL", _TIMED_CALL if is_timed else _CALL)
+        are_closed = [False, *(trusts and self._plan.specs[stage].is_closed for stage in self._stages[1:])]
+        step = _STEP.replace("CALL", _TIMED_CALL if is_timed else _CALL).replace(
+            "BEFORE", "t0 = clock()" * is_timed
+        )
+        calls = [follower.step.node.apply for follower in followers]  # type: ignore[attr-defined]
+        if (doomed := self._followers.doomed) is not None:
+            calls[doomed.step - 1] = functools.partial(self._fail_on, doomed, calls[doomed.step - 1])
         steps = [step.replace("SHORTCUT", _FROM_A_CLOSED_STEP if each else _IS_SCALAR) for each in are_closed]
         return unroll(  # type: ignore[no-any-return]
             _LOOP.replace("DELIVERY", delivery),
             steps[: len(followers)],
-            [follower.step.node.apply for follower in followers],  # type: ignore[attr-defined]
+            calls,
             heartbeat=self._heartbeat,
             ownership=self._ownership,
             encode=encode,
@@ -197,14 +217,16 @@ class OperatorChain:
 
     def _guarded(self, outputs: Iterable[Any], careful: bool) -> Iterator[Any]:
         """A replay counts the head's outputs, for a follower may be random, and drop others than it did before."""
-        outbox, heartbeat, doomed = self._outbox, self._heartbeat, self._route.doomed
+        outbox = self._outbox
         for output in outputs:
             if output is not SKIP and type(output) not in SIGNALS:
                 if outbox.is_replaying and outbox.is_repeated(output, 0):
                     continue
                 if careful:
                     outbox.publish_waiting()
-                if doomed is not None and heartbeat[POSITION] == doomed.position:
-                    heartbeat[STEP] = doomed.step
-                    raise doomed.error
             yield output
+
+    def _fail_on(self, doomed: Doomed, call: Callable[[Any], Any], item: Any) -> Any:
+        if self._heartbeat[POSITION] == doomed.position:
+            raise doomed.error
+        return call(item)

@@ -70,7 +70,6 @@ class Interceptor:
         Exceptions in `passes` are not the node's failure; they leave `step` as they are.
         """
         spec, step = plan.specs[assignment.stage], load(assignment.stage)
-        self.node = step.node
         self._classes = classes
         self._send, self._in_caller = send, in_caller
         self._passes: tuple[type[BaseException], ...] = (GeneratorExit, *passes)
@@ -127,6 +126,11 @@ class Interceptor:
         self.guarded(CLOSING, "in close()", self._close_node)
         if self._concurrent is not None:
             self._concurrent.close()
+
+    def let_go(self) -> None:
+        """After `close`, at the end of a process: drop all that the nodes hold."""
+        self._chain.shorten(0)
+        vars(self._instances.template).clear()
 
     @property
     def has_stray_calls(self) -> bool:

@@ -344,7 +344,11 @@ class Outbox:
         self._window.measure(checks_each=self._replay is not None or 0 not in self.wanted_ports)
 
     def _take_drops(self, count: int, ended: int) -> list[int]:
-        """Count the drops that came before item number `count`, and before the end of the input after `ended`."""
+        """Take the drops that came before the next item after `count`, and before the next end after `ended`.
+
+        Both lengths in a drop only rise, so those are a prefix. The ones that came after the last of these ends are
+        outputs of the input in hand, which its progress must count.
+        """
         drops = self.drops[: bisect.bisect(self.drops, (count, ended + 1))]
         del self.drops[: len(drops)]
         steps = [step for _, _, step in drops]
@@ -396,16 +400,15 @@ class Outbox:
                 outcome,
                 done,
                 extra,
-                *written,
-                origins,
-                failure,
-                busy_s,
-                private,
-                skipped,
-                digest,
-                checksums if self._spec.keyed and self._spec.stateful else None,
-                0,
-                dropped,
-                self.stopwatch.costs(done) if outcome == DONE else None,
+                *written[:4],
+                origins=origins,
+                failure=failure,
+                busy_s=busy_s,
+                private_bytes=private,
+                skipped=skipped,
+                digest=digest,
+                checksums=checksums if self._spec.keyed and self._spec.stateful else None,
+                dropped=dropped,
+                costs=self.stopwatch.costs(done) if outcome == DONE else None,
             )
         )

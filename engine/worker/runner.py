@@ -116,7 +116,7 @@ class Runner:
         if not (spec.stateful or self._one_for_one) and first < len(positions):
             # A stateless generator that is cut short is run again from where it was seeded.
             self._instances.seed(command.kind, positions[first])
-        depth = command.route.depth if command.route else 0
+        depth = command.followers.depth if command.followers else 0
         self._outbox.start(replay, first, single, spec.has_frame_hook and is_work, depth)
 
     def _work(self, command: Command, positions: Sequence[int]) -> Generator[Any]:
@@ -167,6 +167,7 @@ class Runner:
             def again(_: int) -> Any:
                 return self._try(command, self._calls.each(command, iter([position])))
 
+            # No event loop is involved: what the coroutine's calls yield comes out here.
             if (last := (yield from retry(error, self._options, self._back_off, again).__await__())) is None:
                 return
             error = last

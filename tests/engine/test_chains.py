@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import decimal
+import enum
 import functools
 import itertools
 import json
@@ -28,6 +30,8 @@ pytestmark = pytest.mark.one_machine
 WORD = re.compile(r"\w+")
 TABLE = {"rows": [{"n": 0, "tags": ["a"]}]}
 COUNT = 0
+RATES, KEYS, MEANS = {"a": 1.5}, ["a", "b"], np.ones((3, 1, 1))
+LATE = None
 
 
 def same(x):
@@ -88,6 +92,18 @@ def remembering(seen):
     return lambda x: x not in seen and not seen.add(x)
 
 
+def tally(x):
+    RATES[x] += 1
+
+
+class Numbered:
+    count = 0
+
+    def __init__(self, x):
+        Numbered.count += 1
+        self.number = Numbered.count
+
+
 class Counter:
     def __init__(self):
         self.calls = 0
@@ -112,7 +128,22 @@ class Scale:
         (lambda **o: Map(lambda x: WORD.findall(json.dumps(x)), **o), 1, True),
         (lambda **o: Map(functools.partial(operator.add, 1), **o), 1, True),
         (lambda **o: Map(Scale(3), **o), 1, True),
+        (lambda **o: Map(lambda x: Frozen(Pair(x, Record([]))), **o), 1, True),
         (lambda **o: Map(lambda x, rng: x, rng=True, **o), 1, True),
+        (
+            lambda **o: Map(lambda x: [RATES.get(k, 0) + RATES[str(x)] for k in KEYS if k in RATES], **o),
+            1,
+            True,
+        ),
+        (lambda **o: Map(lambda x: (x - MEANS) * MEANS, **o), 1, True),
+        (lambda **o: Map(lambda x: RATES.setdefault(x, len(KEYS)), **o), 1, False),
+        (lambda **o: Map(tally, **o), 1, False),
+        (lambda **o: Map(lambda x: TABLE["rows"].append(x), **o), 1, False),
+        (lambda **o: Map(lambda x: operator.iadd(MEANS, x), **o), 1, False),
+        (lambda **o: Map(Numbered, **o), 1, False),
+        (lambda **o: Map(lambda x: setattr(SCALE, "by", x), **o), 1, False),
+        (lambda **o: Map(lambda x: np.random.seed(x), **o), 2, False),
+        (lambda **o: Map(time.sleep, **o), 2, False),
         (lambda **o: Filter(remembering(set()), **o), 1, False),
         (lambda **o: Filter(remembering(set()), **o), 2, True),
         (lambda **o: Map(Counter(), **o), 1, False),
@@ -133,7 +164,57 @@ class Scale:
 )
 def test_a_step_follows_only_if_a_move_would_lose_nothing(step, workers, follows):
     carrier = Carrier(steps(Map(double, workers=workers), step(name="step", workers=workers)))
-    assert carrier._plan.specs[-1].follows == follows
+    assert carrier._plan.specs[-1].follows == follows != bool(carrier._plan.specs[-1].apart)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "workers", "reason"),
+    [
+        (Filter(remembering(set())), Map(double), 1, "which a crash here would lose"),
+        (Map(counting), Map(lambda x: COUNT), 2, "shares a variable"),
+        (*[Filter(remembering(set()))] * 2, 2, "shares a variable"),
+        (Map(lambda x: decimal.getcontext()), Map(double), 2, "changes a setting"),
+    ],
+)
+def test_steps_that_could_disturb_each_other_stay_apart_and_say_why(first, second, workers, reason):
+    flow = steps(first.with_options(workers=workers), second.with_options(workers=workers, name="second"))
+    with Carrier(flow) as carrier:
+        assert carrier.pids() and reason in carrier.stats()["second"].apart
+
+
+def initializer():
+    global LATE
+    LATE = [{"n": 0}]
+
+
+def late_row(_):
+    return LATE[0]
+
+
+def test_a_table_that_the_initializer_sets_is_not_taken_for_a_constant():
+    def bump(row):
+        row["n"] += 1
+        return row["n"]
+
+    flow = steps(*(Map(each, workers=2) for each in (same, late_row, bump)), items=range(50_000))
+    assert set(collect(flow, initializer=initializer)) == {1}
+    assert Carrier(steps(Map(same), Map(late_row)), initializer=initializer)._plan.specs[-1].apart
+
+
+def test_what_a_follower_has_made_is_finalised(tmp_path):
+    class Buffer(list):
+        def __del__(self):
+            with open(self.path, "a") as file:
+                file.write("x" * len(self))
+
+    def note(x, buffers=[]):  # noqa: B006
+        if not buffers:
+            buffers.append(Buffer())
+            buffers[0].path = f"{tmp_path}/written"
+        buffers[0].append(x)
+
+    report = Carrier(steps(Map(same, workers=2), Map(note, workers=2))).run()
+    assert report.nodes["Map(note)"].chain and (tmp_path / "written").read_text() == "x" * 100
 
 
 def test_a_filter_with_one_worker_may_keep_a_set():
@@ -171,13 +252,14 @@ def test_steps_that_turn_out_to_wait_get_processes_of_their_own():
         assert any(len(set(pids)) == 3 for pids in itertools.islice(carrier, 1000))
 
 
-def test_steps_that_name_sleep_start_apart():
-    assert chain_at_start(steps(Map(time.sleep), Map(same)), "Map(same)") == ()
-
-
 @dataclasses.dataclass
 class Record:
     tags: list
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    part: typing.Any
 
 
 Pair = collections.namedtuple("Pair", "number tags")
@@ -238,6 +320,10 @@ class Defaulted(typing.NamedTuple):
     tags: list = []  # noqa: RUF012
 
 
+class Kind(enum.Enum):
+    A = []  # noqa: RUF012
+
+
 SCALE = Scale(1)
 
 
@@ -246,12 +332,14 @@ SCALE = Scale(1)
     [
         (same, lambda _: [Defaulted()], lambda rows: rows[0].tags.append(1) or len(rows[0].tags)),
         (same, lambda _, tags=[]: [tags], lambda rows: rows[0].append(1) or len(rows[0])),
+        (same, lambda _: [Kind.A.value], lambda rows: rows[0].append(1) or len(rows[0])),
         (same, lambda _: [SCALE], lambda rows: (rows[0].by, setattr(rows[0], "by", 0))[0]),
         (lambda _: np.ones(2), lambda x: [x, x[:1]], lambda pair: pair[0].fill(0) or pair[1][0]),
     ],
 )
 def test_a_step_that_reads_no_table_is_still_checked_if_it_could_share_something(first, give, change):
-    assert collect(steps(*(Map(each, workers=2) for each in (first, give, change)))) == [1] * 100
+    flow = steps(*(Map(each, workers=2) for each in (first, give, change)), items=range(5000))
+    assert collect(flow) == [1] * 5000
 
 
 def test_a_step_may_keep_its_input_while_the_step_before_uses_the_object_again():
@@ -307,7 +395,7 @@ def test_an_item_that_crashes_a_follower_fails_that_node_after_the_items_before_
     with pytest.raises(WorkerDied, match=r"node 'Map\(crash\)' was killed by SIGABRT") as caught:
         seen.extend(steps(head, Filter(is_odd), Map(crash), Map(double)))
     assert seen == list(range(2, 82, 4))
-    assert "in node 'Map(crash)', on item 20" in caught.value.__notes__[-1]
+    assert "in node 'Map(crash)', on item 20: 41" in caught.value.__notes__[-1]
 
 
 def test_draws_and_ids_are_those_of_separate_processes():

@@ -5,16 +5,19 @@ import pytest
 from headrace.engine.scheduler.balance import Model
 
 
-def links(steps_us, workers=1, cpus=8, cpu_us=None, others_us=0, edge_us=1, **more):
+def links(steps_us, workers=1, cpus=8, cpu_us=None, others_us=0, edge_us=1, link_us=0, **more):
     edges = [0, *[edge_us] * (len(steps_us) - 1), 0]
     cpu_us = sum(steps_us) if cpu_us is None else cpu_us
-    return Model(steps_us, edges, workers, cpu_us, cpus, others_us, **more).joined(set())
+    return Model(steps_us, edges, [link_us] * len(steps_us), workers, cpu_us, cpus, others_us, **more).joined(
+        set()
+    )
 
 
 @pytest.mark.parametrize(
     ("case", "expected"),
     [
         pytest.param({"steps_us": [0.3] * 5}, {1, 2, 3, 4}, id="steps that cost less than an edge"),
+        pytest.param({"steps_us": [0.5, 0.2], "link_us": 1}, set(), id="items that a link must copy too"),
         pytest.param({"steps_us": [100, 100], "edge_us": 300}, {1}, id="large items"),
         pytest.param({"steps_us": [900] * 3, "cpu_us": 9, "cpus": 2}, set(), id="steps that wait"),
         pytest.param({"steps_us": [900] * 2, "cpus": 2}, set(), id="heavy steps with a core each"),
