@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from headrace.storage import Code, HeadraceError, StatusError
 
-from .carrier import Carrier
 from .checkpoints.letters import DeadLetter, letter_files, read_letter
 from .errors import (
     GraphError,
@@ -130,6 +129,7 @@ for _former, _class in {
     sys.modules[f"{__name__}.{_former}"] = sys.modules[_class.__module__]
 
 if TYPE_CHECKING:
+    from .carrier import Carrier
     from .checkpoints.inspection import SavedJob, read_checkpoint
     from .observing.drawing import draw
 else:
@@ -138,5 +138,5 @@ else:
         """Every carrier's process imports this package, and needs none of these."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = ".observing.drawing" if name == "draw" else ".checkpoints.inspection"
+        module = {"Carrier": ".carrier", "draw": ".observing.drawing"}.get(name, ".checkpoints.inspection")
         return getattr(importlib.import_module(module, __name__), name)

@@ -12,6 +12,7 @@ from typing import Any
 from ..errors import GraphError
 from ..pickling import Classes
 from ..planning.plan import Plan, Spec, Step
+from ..world.modules import is_own, namespace_of
 from ..world.settings import Calls, interpreter_flags
 from ..world.values import ModuleValues, take_values
 from .relay import Levels, log_levels
@@ -38,8 +39,8 @@ class Launch:
     classes: dict[str, bytes]
     values: ModuleValues
     initializer: bytes | None
-    kinds: list[str]
-    """The modules of the built-in kinds in the graph. None loads a library that starts threads."""
+    preloaded: list[str]
+    """Modules of ours that the interceptors will need. None loads a library that starts threads."""
     settings: Calls = field(default_factory=dict)
     flags: list[str] = field(default_factory=interpreter_flags)
     devices: dict[tuple[int, int], str] = field(default_factory=dict)
@@ -90,7 +91,9 @@ def prepare(
         classes.definitions.values(), lambda value: classes.ship(value, segments, of_module=True)
     )
     kinds = [name for step in steps if (name := type(step.node).__module__).startswith("headrace.")]
-    launch = Launch(plan, pickled_steps, classes.seal(segments), values, first, kinds)
+    imports_carrier = any("Carrier" in namespace_of(sys.modules[name]) for name in values if is_own(name))
+    preloaded = [*kinds, *["headrace.engine.carrier"] * imports_carrier]
+    launch = Launch(plan, pickled_steps, classes.seal(segments), values, first, preloaded)
     classes.definitions.clear()  # they may hold much, and the table outlives the carrier
     return launch
 

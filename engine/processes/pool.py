@@ -61,7 +61,7 @@ class ProcessPool:
         self._launch, self._arena, self._poller = launch, arena, poller
         self._output, self._listener = output, listener
         self._processes: dict[int, _Process] = {}
-        for name in launch.kinds:  # once, and not in each interceptor
+        for name in launch.preloaded:  # once, and not in each interceptor
             importlib.import_module(name)
         exits, self._exit_notice = socket.socketpair()
         self._exit_notice.setblocking(False)

@@ -121,6 +121,8 @@ class OperatorChain:
     def follow(self, command: Command, life: int, passes: tuple[type[BaseException], ...]) -> Failure | None:
         """Load or drop followers until they are those that the command asks for, or one fails to load."""
         self._heartbeat[STEP] = 0
+        if len(self._stages) == 1:
+            return None
         self._followers = followers = command.followers or _UNCHAINED
         if followers.depth + 1 != len(self._members):
             self.shorten(followers.depth)
