@@ -7,8 +7,8 @@ from ..protocol.selections import FrameRef
 from .ranges import Frame
 from .tasks import Subtask
 
-_TASK_S = 0.016
-"""Long enough that the round trip through the router costs about one percent."""
+_TASK_S = 0.03
+"""Long enough that the round trip through the router costs a percent or two, even with cold caches."""
 _TASK_BYTES = 8 << 20
 """Larger tasks save little more of the router's time, and fall out of the CPU's cache."""
 _MOST_ITEMS = 8192

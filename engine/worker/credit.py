@@ -8,7 +8,7 @@ from ..protocol.messages import DEAD_LETTER, Credit, credit_cost
 from ..transport.shapes import FIELD_BYTES
 
 _FRAME_BYTES = 10 << 20
-_PICKLE_BYTES = 512 << 10
+_PICKLE_BYTES = 1 << 20
 
 
 class CreditWindow:

@@ -6,7 +6,7 @@ import threading
 from ..transport.link import Link
 from .interceptor import Interceptor
 
-_TICK_S = 0.02
+_TICK_S = 0.03
 _OVERDUE_S = 0.1
 
 

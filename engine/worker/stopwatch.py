@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from .. import system
 from ..protocol.messages import Cost
 
-_SLOW_S = 0.08
+_NOISE = 1.25
+"""A virtual machine loses time that the system does not report, so up to this much of the CPU time is no waiting."""
+_SLOW_S = 0.12
 _LONGEST_GAP_S = 0.25
 _GAP_SHARE = 0.25
 """The gaps between timed commands grow with the time that the chain has had its present length."""
@@ -62,7 +64,8 @@ class Stopwatch:
                 self._first_timed = self._next_timed = time.perf_counter()
             return None
         busy_s, cpu_s = self.busy_s or 1e-9, time.process_time() - self._cpu_s
-        active = max(min(cpu_s, busy_s), busy_s - (system.queued_s() - self._queued_s)) / busy_s
+        active_s = busy_s - (system.queued_s() - self._queued_s)
+        active = (active_s if active_s > cpu_s * _NOISE else min(cpu_s, busy_s)) / busy_s
         followers = self.timers[1:]
         head = Timer(
             inputs, 0.0, max(0.0, busy_s - sum(each.hand_over_s + each.call_s for each in followers))
