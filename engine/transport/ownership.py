@@ -15,6 +15,7 @@ from .shapes import is_record_class
 
 SCALARS = NUMBERS | {str, bytes}
 _MOST_DEPTH = 16
+_VALUE_MODULES = {"datetime", "decimal", "uuid"}
 
 
 class _Unknown(Exception):
@@ -48,8 +49,9 @@ class Ownership:
         self._copies: dict[int, Any] = {}
         """By the id of the original, so that what an item has twice stays one object."""
         self._originals: list[Any] = []
-        self.only_plain = True
-        """No item so far had an array or an unknown object, of which a step could make a view."""
+        self.plain = {*SCALARS, dict, list, tuple}
+        """The types of item that need no check after a closed step. It is emptied when an item has an array, of which such
+        a step could make a view, or an object whose class it could take something from."""
 
     def take(self, item: Any, is_alone: bool) -> Any:
         """Return the item, with copies for its shared parts. `is_alone` says that only the caller refers to it."""
@@ -61,7 +63,7 @@ class Ownership:
         try:
             return self._private(item, is_alone, _MOST_DEPTH)
         except _Unknown:
-            self.only_plain = False
+            self.plain.clear()
         finally:
             if self._copies:
                 self._copies.clear()
@@ -94,8 +96,9 @@ class Ownership:
 
     def _private_other(self, value: Any, is_alone: bool, depth: int) -> Any:
         kind: type = type(value)
+        if kind is not tuple and kind not in SCALARS and kind.__module__ not in _VALUE_MODULES:
+            self.plain.clear()
         if kind is np.ndarray and not value.dtype.hasobject:
-            self.only_plain = False
             if is_alone and value.flags.writeable and value.flags.forc and _has_own_memory(value):
                 return value
             return self._note(value, value.copy("F" if value.flags.fnc else "C"))

@@ -1,86 +1,25 @@
-"""The steps that an interceptor runs after its own node, so that their items need no edge.
-
-The head's outputs go through one loop, which is written for the chain: a call for each follower, and before each call
-a check that the item is that follower's to change.
-"""
+"""The steps that an interceptor runs after its own node, so that their items need no edge."""
 
 import dataclasses
 import functools
-import sys
-import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ..graph.node import SIGNALS, SKIP, Context, Many, To, items_of
-from ..graph.operators import unroll
 from ..pickling import Classes
 from ..planning.plan import Plan, Step
 from ..protocol.failure import Failure
 from ..protocol.heartbeat import POSITION, STEP, Heartbeat
 from ..protocol.messages import Command, Doomed, Followers
-from ..transport.ownership import SCALARS, Ownership
+from ..transport.ownership import Ownership
 from .generators import part_ways, seed_from
+from .loop import Loop, write_loop
 from .outbox import Outbox
 
 _UNCHAINED = Followers()
 
-_LOOP = """
-def composed(outputs, items, ends, drop, spread, in_hand, timers):
-    item = None
-    try:
-        for item in outputs:
-            if item is SKIP: continue
-            if type(item) in SIGNALS:
-                yield from spread(item)
-                continue
-            {steps}
-            if type(item) in SIGNALS: ownership.take(item, False)
-            DELIVERY
-            heartbeat[STEP] = 0
-    except BaseException:
-        in_hand.append(item)
-        raise
-"""
-_STEP = """
-            BEFORE
-            if SHORTCUT: pass
-            elif type(item) is dict and references(item) == ALONE:
-                for value in item.values():
-                    if type(value) not in SCALARS:
-                        value = None
-                        item = ownership.take(item, True)
-                        break
-            else:
-                is_alone = references(item) == ALONE
-                item = ownership.take(item, is_alone)
-            heartbeat[STEP] = {n}
-            CALL
-            if item is SKIP:
-                drop((len(items), len(ends), {n}))
-                heartbeat[STEP] = 0
-                continue
-"""
-_IS_SCALAR = "type(item) is not dict and type(item) in SCALARS"
-_FROM_A_CLOSED_STEP = "type(item) in PLAIN and ownership.only_plain"
-_CALL = "item = call{n}(item)"
-_TIMED_CALL = "t1 = clock(); item = call{n}(item); timers[{n}].add(t0, t1, clock())"
 _FIRST_COMMANDS = 4
 """These check every item in full, so that one which no edge could carry fails in a small test too."""
-
-
-def _references_to_a_variable() -> int:
-    item: list[object] = []
-    return sys.getrefcount(item)
-
-
-_NAMES = {
-    "STEP": STEP,
-    "SCALARS": SCALARS,
-    "PLAIN": SCALARS | {dict, list, tuple},
-    "ALONE": _references_to_a_variable(),
-    "references": sys.getrefcount,
-    "clock": time.perf_counter,
-}
 
 
 class _Member(NamedTuple):
@@ -107,7 +46,7 @@ class OperatorChain:
         self._outbox, self._heartbeat, self._classes = outbox, heartbeat, classes
         self._members = [_Member(head, ctx)]
         self._followers, self._ownership = _UNCHAINED, Ownership(classes)
-        self._loops: dict[tuple[bool, ...], Callable[..., Iterator[Any]]] = {}
+        self._loops: dict[tuple[bool, ...], Loop] = {}
         self._commands = 0
         self.in_hand: list[Any] = []
         """After a follower has failed, its input."""
@@ -155,7 +94,7 @@ class OperatorChain:
         if not followers.depth and (encoder is None or outbox.is_replaying):
             return outputs
         self._commands += 1
-        form = followers.is_read, outbox.stopwatch.is_timing, self._commands > _FIRST_COMMANDS
+        form = followers.is_read, outbox.stopwatch.is_timing, self._commands > _FIRST_COMMANDS and not careful
         if form not in self._loops and followers.doomed is None:
             self._loops[form] = self._write_loop(*form)
         loop = self._loops[form] if followers.doomed is None else self._write_loop(*form)
@@ -174,29 +113,13 @@ class OperatorChain:
         arguments = outbox.builder.items, outbox.ends, outbox.drops.append, spread, self.in_hand, timers
         return run(outputs)
 
-    def _write_loop(self, is_read: bool, is_timed: bool, trusts: bool) -> Callable[..., Iterator[Any]]:
-        (_, *followers), encode = self._members, self._members[-1].step.encoder
-        delivery = "yield item" if encode is None else "yield encode(item)"
-        if not is_read:
-            delivery = f"drop((len(items), len(ends), {len(followers)}))"
-        # What the head gives is checked even if it is closed, for its input may have held arrays.
-        are_closed = [False, *(trusts and self._plan.specs[stage].is_closed for stage in self._stages[1:])]
-        step = _STEP.replace("CALL", _TIMED_CALL if is_timed else _CALL).replace(
-            "BEFORE", "t0 = clock()" * is_timed
-        )
-        calls = [follower.step.node.apply for follower in followers]  # type: ignore[attr-defined]
+    def _write_loop(self, is_read: bool, is_timed: bool, trusts: bool) -> Loop:
+        calls = [step.node.apply for step, _ in self._members[1:]]  # type: ignore[attr-defined]
         if (doomed := self._followers.doomed) is not None:
             calls[doomed.step - 1] = functools.partial(self._fail_on, doomed, calls[doomed.step - 1])
-        steps = [step.replace("SHORTCUT", _FROM_A_CLOSED_STEP if each else _IS_SCALAR) for each in are_closed]
-        return unroll(  # type: ignore[no-any-return]
-            _LOOP.replace("DELIVERY", delivery),
-            steps[: len(followers)],
-            calls,
-            heartbeat=self._heartbeat,
-            ownership=self._ownership,
-            encode=encode,
-            **_NAMES,
-        )
+        are_closed = [trusts and self._plan.specs[n].is_closed for n in self._stages[1 : len(self._members)]]
+        encode = self._members[-1].step.encoder
+        return write_loop(calls, are_closed, encode, is_read, is_timed, self._heartbeat, self._ownership)
 
     def _add(self, stage: int, life: int, position: int) -> None:
         head, spec = self._members[0], self._plan.specs[stage]

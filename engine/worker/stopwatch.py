@@ -9,8 +9,8 @@ from ..protocol.messages import Cost
 _NOISE = 1.25
 """A virtual machine loses time that the system does not report, so up to this much of the CPU time is no waiting."""
 _SLOW_S = 0.12
-_LONGEST_GAP_S = 0.25
-_GAP_SHARE = 0.25
+_LONGEST_GAP_S = 1.0
+_GAP_SHARE = 0.5
 """The gaps between timed commands grow with the time that the chain has had its present length."""
 
 

@@ -45,7 +45,6 @@ _UNCHANGING = (
     range,
     slice,
     struct.Struct,
-    logging.Logger,
     np.dtype,
     np.generic,
     operator.attrgetter,
@@ -260,4 +259,6 @@ def _is_constant(value: Any, libraries: frozenset[str], depth: int = _MOST_DEPTH
         return True
     # Its own methods leave such an object as it is, but a step that is given it might not.
     is_settled = is_own(kind.__module__) and kind.__base__ is object and hasattr(value, "__dict__")
-    return libraries is _FORGETFUL and is_settled and all_constant(vars(value).values())
+    return libraries is _FORGETFUL and (
+        issubclass(kind, logging.Logger) or (is_settled and all_constant(vars(value).values()))
+    )

@@ -324,6 +324,20 @@ class Kind(enum.Enum):
     A = []  # noqa: RUF012
 
 
+@dataclasses.dataclass
+class Tabled:
+    number: int
+    shared: typing.ClassVar[list] = []
+
+    @property
+    def late(self):
+        return self.number > 3000
+
+    @property
+    def table(self):
+        return [], self.shared
+
+
 SCALE = Scale(1)
 
 
@@ -333,6 +347,11 @@ SCALE = Scale(1)
         (same, lambda _: [Defaulted()], lambda rows: rows[0].tags.append(1) or len(rows[0].tags)),
         (same, lambda _, tags=[]: [tags], lambda rows: rows[0].append(1) or len(rows[0])),
         (same, lambda _: [Kind.A.value], lambda rows: rows[0].append(1) or len(rows[0])),
+        (
+            lambda x: Tabled(x),
+            lambda row: [row.table[row.late]],
+            lambda rows: rows[0].append(1) or len(rows[0]),
+        ),
         (same, lambda _: [SCALE], lambda rows: (rows[0].by, setattr(rows[0], "by", 0))[0]),
         (lambda _: np.ones(2), lambda x: [x, x[:1]], lambda pair: pair[0].fill(0) or pair[1][0]),
     ],
@@ -375,6 +394,15 @@ def test_an_error_names_its_own_node_and_position_whatever_the_head_does_with_er
     assert caught.value.__notes__ == ["in node 'Map(refuse)', on item 3: 14"]
     assert "in refuse" in "".join(traceback.format_exception(caught.value))
     assert [(letter.node, letter.position) for letter in carrier.dead_letters] == [("Map", 0)]
+
+
+def test_an_error_late_in_a_run_names_the_step_although_it_is_not_announced():
+    flow = steps(
+        Map(same), Map(double), Map(lambda x: 1 // (x - 100_000), name="late"), Map(same), items=range(10**5)
+    )
+    with pytest.raises(ZeroDivisionError) as caught:
+        collect(flow)
+    assert caught.value.__notes__ == ["in node 'late', on item 50000: 100000"]
 
 
 def test_an_output_that_cannot_be_pickled_is_the_error_of_the_step_that_made_it():

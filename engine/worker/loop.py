@@ -1,0 +1,95 @@
+"""The loop that takes a head's outputs through its followers. It is written anew for each chain.
+
+Each follower gets a piece of text: a check that the item is its own to change, a note in the heartbeat, and the call.
+A *closed* step can reach nothing mutable but its argument, so what it returns needs no check, and it needs no note:
+its error is traced by the variable `step`, and its crash by the careful run that follows.
+"""
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from ..graph.operators import unroll
+from ..protocol.heartbeat import STEP, Heartbeat
+from ..transport.ownership import SCALARS, Ownership
+
+Call = Callable[[Any], Any]
+Loop = Callable[..., Iterator[Any]]
+"""`loop(outputs, items, ends, drop, spread, in_hand, timers)`. The three after `outputs` are the outbox's, `spread`
+deals with an output that is no item, and `in_hand` is given the item on which a step has failed."""
+
+_LOOP = """
+def composed(outputs, items, ends, drop, spread, in_hand, timers):
+    item, step = None, 0
+    try:
+        for item in outputs:
+            if item is SKIP: continue
+            if type(item) in SIGNALS:
+                yield from spread(item)
+                continue
+            {steps}
+            if type(item) in SIGNALS: ownership.take(item, False)
+            DELIVERY
+            heartbeat[STEP] = step = 0
+    except GeneratorExit:
+        raise
+    except BaseException:
+        heartbeat[STEP] = step or heartbeat[STEP]
+        in_hand.append(item)
+        raise
+"""
+_STEP = """
+            BEFORE
+            if SHORTCUT: pass
+            elif type(item) is dict and references(item) == ALONE:
+                for value in item.values():
+                    if type(value) not in SCALARS:
+                        value = None
+                        item = ownership.take(item, True)
+                        break
+            else:
+                is_alone = references(item) == ALONE
+                item = ownership.take(item, is_alone)
+            ANNOUNCE step = {n}
+            CALL
+            if item is SKIP:
+                drop((len(items), len(ends), {n}))
+                heartbeat[STEP] = step = 0
+                continue
+"""
+_IS_SCALAR = "type(item) is not dict and type(item) in SCALARS"
+_IS_FROM_A_CLOSED_STEP = "type(item) in plain"
+_CALL = "item = call{n}(item)"
+_TIMED_CALL = "t1 = clock(); item = call{n}(item); timers[{n}].add(t0, t1, clock())"
+
+
+def write_loop(
+    calls: Sequence[Call],
+    are_closed: Sequence[bool],
+    encode: Call | None,
+    is_read: bool,
+    is_timed: bool,
+    heartbeat: Heartbeat,
+    ownership: Ownership,
+) -> Loop:
+    """The outputs of the last call go through `encode` if there is one, and are dropped unless it `is_read`."""
+    delivery = "yield item" if encode is None else "yield encode(item)"
+    if not is_read:
+        delivery = f"drop((len(items), len(ends), {len(calls)}))"
+    steps = []
+    for place, is_closed in enumerate(are_closed):
+        follows_closed, is_last = place > 0 and are_closed[place - 1], place == len(calls) - 1
+        step = _STEP.replace("SHORTCUT", _IS_FROM_A_CLOSED_STEP if follows_closed else _IS_SCALAR)
+        step = step.replace("ANNOUNCE ", "" if is_closed and not is_last else "heartbeat[STEP] = ")
+        step = step.replace("BEFORE", "t0 = clock()" if is_timed else "")
+        steps.append(step.replace("CALL", _TIMED_CALL if is_timed else _CALL))
+    names = {"heartbeat": heartbeat, "ownership": ownership, "plain": ownership.plain, "encode": encode}
+    names |= {"references": sys.getrefcount, "ALONE": _references_to_a_variable(), "clock": time.perf_counter}
+    frame = _LOOP.replace("DELIVERY", delivery)
+    return unroll(frame, steps, calls, STEP=STEP, SCALARS=SCALARS, **names)  # type: ignore[no-any-return]
+
+
+def _references_to_a_variable() -> int:
+    item: list[object] = []
+    return sys.getrefcount(item)
