@@ -148,7 +148,7 @@ def _time(results: Results, ordered: bool = True) -> Measurement:
 def _warm_up(carrier: Carrier[Any]) -> None:
     """Rates leave out start-up, and a short pass may be over before the last worker has imported its code."""
     _time(carrier.__iter__)
-    for pid in itertools.chain(*carrier.pids().values()):
+    for pid in set(itertools.chain(*carrier.pids().values())):
         while psutil.Process(pid).status() != psutil.STATUS_SLEEPING:
             time.sleep(0.01)
 

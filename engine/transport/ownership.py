@@ -50,8 +50,8 @@ class Ownership:
         """By the id of the original, so that what an item has twice stays one object."""
         self._originals: list[Any] = []
         self.plain = {*SCALARS, dict, list, tuple}
-        """The types of item that need no check after a closed step. It is emptied when an item has an array, of which such
-        a step could make a view, or an object whose class it could take something from."""
+        """The types of item that need no check after a closed step. It is emptied when an item has an array, of
+        which such a step could make a view, or an object whose class it could take something from."""
 
     def take(self, item: Any, is_alone: bool) -> Any:
         """Return the item, with copies for its shared parts. `is_alone` says that only the caller refers to it."""
