@@ -1,4 +1,4 @@
-"""`python -m benchmarks.chart` draws docs/speed.svg from the first table of docs/speed.md."""
+"""`python -m benchmarks.chart` draws docs/speed.svg from the table of single steps in docs/speed.md."""
 
 import re
 from pathlib import Path
@@ -12,7 +12,7 @@ _OURS, _THEIRS = "#1f6feb", "#a8b1bb"
 
 def _rates() -> dict[str, dict[str, float]]:
     """For each row in bold, each contender's figure."""
-    table = re.search(r"(?m)(^\|.*\n)+", (_DOCS / "speed.md").read_text())[0]
+    table = re.search(r"(?m)(^\|.*\n)+", (_DOCS / "speed.md").read_text().partition("## One step")[2])[0]
     (_, *names), _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
     rates = {}
     for title, *cells in rows:
@@ -28,9 +28,9 @@ def _rates() -> dict[str, dict[str, float]]:
 
 def main() -> None:
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "speed", "font.size": 9})
-    figure = Figure(figsize=(10, 5), layout="constrained")
-    figure.suptitle("Items a second, with two workers on two cores (stages: batches)")
-    for axes, (row, rates) in zip(figure.subplots(2, 3).flat, _rates().items(), strict=True):
+    figure = Figure(figsize=(14, 3), layout="constrained")
+    figure.suptitle("Items a second, with two workers on two cores")
+    for axes, (row, rates) in zip(figure.subplots(1, 5).flat, _rates().items(), strict=True):
         names = sorted(rates, key=rates.get)
         colours = [_OURS if name == "Headrace" else _THEIRS for name in names]
         bars = axes.barh(names, [rates[name] for name in names], color=colours)

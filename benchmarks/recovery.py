@@ -3,9 +3,10 @@
 import collections
 import functools
 import logging
+import os
 import random
+import signal
 import tempfile
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,7 +15,6 @@ from headrace.engine import Carrier, Node, RecentRequestIds, unique_request_id
 from headrace.nodes import Map, Source
 
 from . import workloads
-from .chaos import kill_and_wait
 from .timing import Measurement, alternate, show
 
 _RUN_S = 10
@@ -47,7 +47,7 @@ def kills(repeats: int) -> None:
     def results(carrier: Carrier[int], kills: int) -> Iterator[int]:
         for position, result in enumerate(carrier):
             if kills and position % (count // kills) == count // kills // 2:
-                threading.Thread(target=kill_and_wait, args=[random.choice(carrier.pids()["work"])]).start()
+                os.kill(random.choice(carrier.pids()["work"]), signal.SIGKILL)
             yield result
 
     def measure(kills: int) -> Measurement:
