@@ -1,6 +1,7 @@
 """What a function may do besides turning its argument into its result, as far as its code shows.
 
-The planner asks this before it lets a step move between processes. Every answer errs towards "it may".
+The planner asks this before it lets a step move between processes. It sees the user's own code only, and judges
+a library by its name and by the names of the calls into it.
 """
 
 import collections

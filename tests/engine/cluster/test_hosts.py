@@ -186,16 +186,18 @@ class WriteWithAttempt(FileSink):
 
 
 class GateForEachAttempt(Gate):
-    """The first attempt may run far ahead of a frozen sink, and must not use up the gate that is for the second."""
+    """The last position is for the second attempt. The first may run far ahead of a frozen sink, and a checkpoint
+    would keep its outputs, so it must be stopped at an earlier one."""
 
     def open(self, ctx):
         super().open(ctx)
-        self.positions = {sorted(self.positions)[min(ctx.job.attempt, 1)]}
+        *earlier, last = sorted(self.positions)
+        self.positions = {last} if ctx.job.attempt else set(earlier)
 
 
 def test_a_sink_that_outlives_its_host_changes_nothing(hosts, tmp_path):
     """It is frozen with orders in its queue, and wakes when its successor has written the same rows."""
-    gate = GateForEachAttempt(tmp_path, [30_000, 190_000]).with_options(where="zone=home")
+    gate = GateForEachAttempt(tmp_path, [30_000, 150_000, 190_000]).with_options(where="zone=home")
     sink = WriteWithAttempt(tmp_path / "out", rows_per_file=25_000, where="zone!=home", name="sink")
     flow = Source(range(200_000), where="zone=home") | gate | sink
     carrier = Carrier(flow, checkpoint=tmp_path / "state", checkpoint_every=0.02)
