@@ -108,6 +108,8 @@ def _only_looks(steps: Iterable[dis.Instruction]) -> bool:
     for step in steps:
         if not above and step.opname == "LOAD_ATTR":
             return step.argval in _LOOKING_METHODS
+        if not above and step.opname == "LOAD_FAST_AND_CLEAR":  # from Python 3.15, a comprehension begins so
+            return True
         if step.opcode in dis.hasjump or step.opname in ("COPY", "SWAP"):
             return False
         before, above = above, above + dis.stack_effect(step.opcode, step.arg)
