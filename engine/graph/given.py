@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..world.bytecode import uses
-from ..world.definitions import cell_contents
+from ..world.definitions import closure_of
 from ..world.modules import is_own
 from ..world.reach import LEAVES, Reach
 from .node import Chain, Node
@@ -50,7 +50,7 @@ def _node_parts(node: Node[Any, Any] | Chain[Any, Any]) -> Parts:
 
 def _parts(function: Any) -> Parts:
     if isinstance(function, types.FunctionType):
-        for name, value in _closure(function):
+        for name, value in closure_of(function):
             if is_own(function.__globals__.get("__name__")) or callable(value):
                 yield f"the variable {name!r}", value
         if "<" in function.__qualname__:  # elsewhere, defaults are constants of the code
@@ -92,11 +92,6 @@ def _attributes(owner: object) -> Parts:
         yield f"the {type(owner).__name__}", state
 
 
-def _closure(function: types.FunctionType) -> Parts:
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        yield from ((name, value) for value in cell_contents(cell) or ())
-
-
 def _defaults(function: types.FunctionType) -> Parts:
     code, defaults = function.__code__, function.__defaults__ or ()
     yield from zip(reversed(code.co_varnames[: code.co_argcount]), reversed(defaults), strict=False)
@@ -125,7 +120,7 @@ def state_holders(function: object, only_uncopied: bool = False) -> list[Any]:
         elif type(value) is functools.partial:
             parts += value.func, *value.args, *value.keywords.values()
         elif type(value) is types.FunctionType:
-            parts += (part for _, part in (*_closure(value), *_defaults(value)))
+            parts += (part for _, part in (*closure_of(value), *_defaults(value)))
             if is_own((home := value.__globals__).get("__name__")):
                 parts += (home[name] for name in uses(value.__code__).globals if name in home)
             uncopied = True
@@ -159,5 +154,5 @@ def values_read(definitions: Iterable[object]) -> list[object]:
     return [
         *reach.globals.values(),
         *attributes,
-        *(value for each in reach.functions for _, value in _closure(each)),
+        *(value for each in reach.functions for _, value in closure_of(each)),
     ]

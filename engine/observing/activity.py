@@ -33,8 +33,7 @@ def _activity(stage: Stage, replica: Replica) -> int:
         return FINISHED
     if replica.region is None:
         return STARTING
-    tail = [stage, *stage.followers][-1]
-    wanted = tail.spec.is_end or any(edge.hungry for edge in tail.outlets)
+    wanted = stage.tail.spec.is_end or any(edge.hungry for edge in stage.tail.outlets)
     lacks_input = not all(edge.queued for edge in stage.inputs.edges)
     return STARVED if lacks_input and wanted and replica.has_room() else BLOCKED
 

@@ -49,17 +49,19 @@ def make_view(plan: Plan, now: Sample, then: Sample | None = None) -> View:
         if before and node.done is not None and before.done is not None and before.done < node.done < 1:
             left = duration((1 - node.done) * elapsed_s / (node.done - before.done))
         unfinished = node.done is not None and (then is not None or node.done < 1)
+        follows = spec.name in node.chain[1:]
         cells[spec.name] = {
             "node": printable(spec.name) + (f" x{node.workers}" if node.workers > 1 else ""),
-            "runs in": printable(node.chain[0]) if spec.name in node.chain[1:] else "",
+            "runs in": printable(node.chain[0]) if follows else "",
             "items": f"{count:,}",
             "per s": short(gained / elapsed_s) if elapsed_s > 0 else "",
             "done": f"{int((node.done or 0) * 100)}%" if unfinished else "",
             "left": left,
             **_shares(spec.name, now, then),
             "fill": f"{node.fill:.0%}" if then and spec.inlets else "",
-            "MiB": f"{(node.private_bytes + node.unread_bytes + node.kept_bytes) / 2**20:,.0f}",
-            **({"MiB": ""} if spec.name in node.chain[1:] else {}),
+            "MiB": ""
+            if follows
+            else f"{(node.private_bytes + node.unread_bytes + node.kept_bytes) / 2**20:,.0f}",
             "restarts": str(node.restarts or ""),
             "skipped": f"{node.dead_letters:,}" if node.dead_letters else "",
         }

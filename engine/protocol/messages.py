@@ -87,9 +87,15 @@ class Followers(NamedTuple):
     doomed: Doomed | None = None
 
 
-Cost = tuple[int, float, float, float]
-"""A number of items, the seconds that they would have taken on a free core, their CPU seconds, and the seconds that it
-took besides to hand them to a follower."""
+class Cost(NamedTuple):
+    """What one node of a chain has taken during a command."""
+
+    items: int
+    active_s: float
+    """The time that its calls would have taken on a free core."""
+    cpu_s: float
+    hand_over_s: float
+    """The time that it took besides to hand it the items, if it is a follower."""
 
 
 class Command(NamedTuple):

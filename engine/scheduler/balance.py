@@ -93,7 +93,7 @@ class Balance:
                 writer = self._measured[self._plan.specs[number].inlets[0].stage]
                 writer.hand_over_s += (hand_over_s / items - writer.hand_over_s) * _MEMORY
             self._unreviewed_s += (active_s + hand_over_s) / len(self._replicas[head])
-        self._forget_edges(chain, costs[0][0], costs[-1][0] * self._yield(chain[-1]))
+        self._forget_edges(chain, costs[0].items, costs[-1].items * self._yield(chain[-1]))
         if self._unreviewed_s > self._patience_s and self._chains.wanted == self._chains.links:
             self._review()
 

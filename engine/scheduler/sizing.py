@@ -43,8 +43,8 @@ class TaskSizer:
         """How the time of a task is divided among the nodes of its chain."""
 
     def weigh(self, costs: list[Cost] | None) -> None:
-        if costs and (total_s := sum(cost[1] + cost[3] for cost in costs)):
-            self.shares = [(cost[1] + cost[3]) / total_s for cost in costs]
+        if costs and (total_s := sum(cost.active_s + cost.hand_over_s for cost in costs)):
+            self.shares = [(cost.active_s + cost.hand_over_s) / total_s for cost in costs]
 
     @property
     def depth(self) -> int:

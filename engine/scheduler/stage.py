@@ -113,7 +113,12 @@ class Stage:
 
     def lead(self, followers: list[Stage]) -> None:
         self.followers = followers
-        self._dispatcher.lead_to([self, *followers][-1].inputs, len(followers))
+        self._dispatcher.lead_to(self.tail.inputs, len(followers))
+
+    @property
+    def tail(self) -> Stage:
+        """The stage whose outlets its tasks fill."""
+        return self.followers[-1] if self.followers else self
 
     @property
     def is_empty(self) -> bool:
@@ -322,7 +327,7 @@ class Stage:
             follower.counts.items_in += count
             count -= dropped[number]
             follower.counts.items_out += count
-        for edge in self.followers[-1].outlets if self.followers else self.outlets:
+        for edge in self.tail.outlets:
             if (item_range := output.on_port(edge.port)) is None:
                 continue
             if edge.ended:

@@ -71,6 +71,6 @@ class Stopwatch:
             inputs, 0.0, max(0.0, busy_s - sum(each.hand_over_s + each.call_s for each in followers))
         )
         return [
-            (each.calls, each.call_s * active, each.call_s * cpu_s / busy_s, each.hand_over_s * active)
+            Cost(each.calls, each.call_s * active, each.call_s * cpu_s / busy_s, each.hand_over_s * active)
             for each in (head, *followers)
         ]

@@ -15,7 +15,7 @@ import types
 import typing
 import weakref
 from annotationlib import ForwardRef
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import cloudpickle
@@ -220,6 +220,12 @@ def _submodules(values: list[object], names: frozenset[str]) -> list[str]:
     ]:
         found += parents
     return sorted(found)
+
+
+def closure_of(function: types.FunctionType) -> Iterator[tuple[str, object]]:
+    """The variables that a function closes over, by name, but for those that have no value yet."""
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        yield from ((name, value) for value in cell_contents(cell) or ())
 
 
 def cell_contents(cell: types.CellType) -> tuple[object] | None:

@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 
 from .bytecode import assigns_attributes, handled_names, rebinds, uses
-from .definitions import cell_contents
+from .definitions import closure_of
 from .modules import is_own, is_own_function
 from .reach import Reach
 
@@ -181,7 +181,9 @@ class Effects:
     def _named_values(self) -> Iterator[tuple[str, object]]:
         yield from ((name, value) for (_, name), value in self._reach.globals.items())
         for function in self._reach.functions:
-            yield from (pair for pair in _closure(function) if pair[0] != "__classdict__")  # for annotations
+            yield from (
+                pair for pair in closure_of(function) if pair[0] != "__classdict__"
+            )  # for annotations
         for cls in self._reach.classes:
             if issubclass(cls, tuple):
                 yield from (("", value) for value in getattr(cls, "_field_defaults", {}).values())
@@ -189,11 +191,6 @@ class Effects:
                 yield from (("", member.value) for member in cls)
             else:
                 yield from ((name, value) for name, value in vars(cls).items() if not name.startswith("__"))
-
-
-def _closure(function: types.FunctionType) -> Iterator[tuple[str, object]]:
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        yield from ((name, value) for value in cell_contents(cell) or ())
 
 
 def _defaults(function: types.FunctionType) -> list[object]:
@@ -212,7 +209,7 @@ def _parts(value: Any) -> list[object]:
     if kind is functools.partial:
         return [value.func, *value.args, *value.keywords.values()]
     if kind is types.FunctionType:
-        return [] if is_own_function(value) else [*_defaults(value), *dict(_closure(value)).values()]
+        return [] if is_own_function(value) else [*_defaults(value), *dict(closure_of(value)).values()]
     return (
         list(getattr(value, "__dict__", {}).values())
         if is_own(kind.__module__) and not issubclass(kind, type)
