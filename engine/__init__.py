@@ -35,6 +35,7 @@ from .graph.node import (
     To,
     Transform,
     current_context,
+    divide,
     is_plain_transform,
     item_id,
     items_of,
@@ -46,6 +47,7 @@ from .graph.resources import resource
 from .graph.wiring import Graph
 from .observing.stats import NodeStats, Report
 from .pickling.content import checksum
+from .pickling.encoded import EncodedRow, EncodedRows
 from .request_ids import RecentRequestIds, unique_request_id
 from .transport.codec import share
 from .transport.lending import empty
@@ -61,6 +63,8 @@ __all__ = [
     "Code",
     "Context",
     "DeadLetter",
+    "EncodedRow",
+    "EncodedRows",
     "End",
     "EndOfStream",
     "Event",
@@ -98,6 +102,7 @@ __all__ = [
     "checksum",
     "compose",
     "current_context",
+    "divide",
     "draw",
     "duplicate",
     "empty",

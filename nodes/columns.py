@@ -11,6 +11,8 @@ from typing import Any, Self
 import numpy as np
 import numpy.typing as npt
 
+from headrace.engine import divide
+
 _SMALL_ROW_BYTES = 4096
 
 
@@ -81,6 +83,10 @@ class Rows(Sequence[dict[str, Any]]):
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return iter(to_rows(self._names, list(map(_own_values, self._columns))))
+
+    def divided(self, shares: Sequence[npt.NDArray[Any]]) -> list[Rows]:
+        parts = zip(*[divide(column, shares) for column in self._columns], strict=True)
+        return [type(self)(self._names, columns) for columns in parts]
 
 
 def _equal(one: npt.NDArray[Any], other: Any) -> bool:

@@ -51,6 +51,8 @@ class Identity:
         self._facts: Tables | None = None
         self._values: Tables = {}
         self._code: Tables = {}
+        self._encoders: dict[str, int] = {}
+        """For each node that encodes its outputs for its reader, a checksum of how. Its digests are of those bytes."""
 
     def take(self) -> None:
         """Read the values and the code now, before the steps or the caller can change them."""
@@ -68,6 +70,9 @@ class Identity:
             if spec.stateful and reach.uses_hash:
                 seed = hash("seed") if self._inline else os.environ.get("PYTHONHASHSEED", "random")
                 self._values[spec.name]["the seed of hash()"] = str(seed)
+            if step.encoder is not None:
+                code = dict(_code_of(Reach([step.encoder])))
+                self._encoders[spec.name] = checksum_of_given((step.encoder, code))
 
     def state(self, seed: int, epoch: int, cut: dict[str, Any] | None) -> dict[str, Any]:
         job = self._plan.job
@@ -76,6 +81,7 @@ class Identity:
             "graph": self._graph(),
             "values": self._values,
             "code": self._code,
+            "encoders": self._encoders,
             "scheme": scheme(),
             "seed": seed,
             "epoch": epoch,
@@ -124,7 +130,10 @@ class Identity:
                     "the code of node %r has changed since %s was saved (%s); resuming", name, what, edited
                 )
         anything = allow_changes or not comparable
-        return Changes(frozenset(name for name in now if anything or edits[name]), anything)
+        recoded = _unequal(state.get("encoders", {}), self._encoders)
+        return Changes(
+            frozenset(name for name in now if anything or edits[name] or name in recoded), anything
+        )
 
     def _graph(self) -> Tables:
         """A kind's settings may take long to find, so they wait until they are needed."""

@@ -51,7 +51,8 @@ class Many:
     """Several small outputs at once, which spares the engine a look at each.
 
     `items` is a list, range, array or other sequence. Slices of it are pickled, and the reader iterates over those.
-    The items must share nothing mutable with each other, and the node must never touch them again.
+    The items must share nothing mutable with each other, and the node must never touch them again. For a keyed
+    reader the slices are taken apart by `divide`.
     """
 
     items: Sequence[Any]
@@ -196,8 +197,9 @@ class Node[In, Out]:
     """Folders that all hosts of a cluster must see. They exist once `claim` is held."""
     chaining: Chaining = Chaining.NONE
     input_encoder: Callable[[Any], Any] | None = None
-    """A part of its work that its writer's workers may do for it. It takes an item in either form, and gives it
-    the same result. The function neither fails nor changes or keeps the item."""
+    """A part of its work that its writer's workers may do for it. The function returns the item itself, or what is
+    to stand for it, always the same. It neither fails nor changes or keeps the item. Bytes that it makes arrive as
+    an `EncodedRow`, or a frame of them as `EncodedRows`. The node must give the same result for either form."""
     node_options: Options = Options()
 
     def __init__(self, **options: Unpack[NodeOptions]) -> None:
@@ -317,6 +319,16 @@ def items_of(outputs: Iterable[Any]) -> Iterator[Any]:
             yield from item.items
         elif item is not SKIP:
             yield item
+
+
+def divide(items: Any, shares: Sequence[Any]) -> Sequence[Any]:
+    """A sequence of the items at each array of places. One with a method `divided(shares)` makes them itself."""
+    if hasattr(items, "divided"):
+        return items.divided(shares)  # type: ignore[no-any-return]
+    if isinstance(items, np.ndarray):
+        return [items[places] for places in shares]
+    item_at = list(items).__getitem__
+    return [list(map(item_at, places.tolist())) for places in shares]
 
 
 def outputs_of[T](result: Iterable[T] | None) -> Iterable[T]:

@@ -23,6 +23,8 @@ import numpy as np
 import orjson
 from isal.isal_zlib import crc32
 
+from .encoded import EncodedRow
+
 _STRICT = orjson.OPT_SORT_KEYS | orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_SUBCLASS
 _MOST_DEPTH = 24
 _MAPPED_SAMPLE_BYTES = 16 << 20
@@ -43,13 +45,13 @@ def _leaf(value: Any) -> object:
 
 
 def checksum(value: object) -> int:
-    return _Walk().checksum(value)
+    return crc32(value) if type(value) is EncodedRow else _Walk().checksum(value)
 
 
 def checksum_as_sent(value: object, round_trip: Callable[[object], object]) -> int:
     """The checksum that the value's receiver would find. Pickling may leave parts out, or tidy them."""
     try:
-        return crc32(orjson.dumps(value, _leaf, _STRICT))
+        return crc32(value if type(value) is EncodedRow else orjson.dumps(value, _leaf, _STRICT))
     except orjson.JSONEncodeError:
         return checksum(round_trip(value))
 

@@ -38,10 +38,11 @@ def plan_chains(
         writer = spec.inlets[0].stage
         outlets = [inlet for inlet in inlets if inlet.stage in (writer, number)]
         has_one_reader = sum(inlet.stage == writer for inlet in outlets) == 1
+        if has_one_reader and not spec.keyed and _can_encode(specs[writer], steps[writer]):
+            steps[writer].encoder = step.node.input_encoder
         if not (has_one_reader and _can_lead(specs[writer], steps[writer])) or any(i.buffer for i in outlets):
             specs[number] = dataclasses.replace(spec, apart=f"{specs[writer].name!r} cannot lead it")
             continue
-        steps[writer].encoder = step.node.input_encoder
         if Chaining.FOLLOWS not in step.node.chaining or spec.stateful or spec.concurrent:
             specs[number] = dataclasses.replace(spec, apart="it is no plain Map or Filter")
             continue
@@ -52,6 +53,12 @@ def plan_chains(
         else:
             specs[writer], specs[number], segments[number] = lead, follower, [*earlier, effects_of(number)]
     return tuple(specs)
+
+
+def _can_encode(spec: Spec, step: Step) -> bool:
+    """The content of a source's outputs is checked on every resume, whatever has become of the encoder."""
+    is_one_stream = len(spec.ports) == 1 and not spec.policy.is_conversing
+    return is_one_stream and (bool(spec.inlets) or step.node.deterministic)
 
 
 def _can_lead(spec: Spec, step: Step) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..graph.inputs import InputPolicy
 from ..graph.node import Job, Node
@@ -116,12 +116,20 @@ class Plan:
         return None
 
 
+class ReaderKey(NamedTuple):
+    """What a writer knows of a keyed reader."""
+
+    key: Callable[[Any], Any]
+    port: int
+    workers: int
+
+
 @dataclass
 class Step:
-    """The user's code for one node: the node, and the key function and port of each keyed reader."""
+    """The user's code for one node, with the parts of its readers' code that it runs for them."""
 
     node: Node[Any, Any]
-    reader_keys: list[tuple[Callable[[Any], Any], int]] = field(default_factory=list)
+    reader_keys: list[ReaderKey] = field(default_factory=list)
     joins_keys: bool = False
     """It sends all keys of some reader to one group."""
     encoder: Callable[[Any], Any] | None = None

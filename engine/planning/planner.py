@@ -9,11 +9,12 @@ from ..graph.checks import check_placed
 from ..graph.flow import Flow, Origin
 from ..graph.inputs import InputPolicy
 from ..graph.node import Job, Node, defines
+from ..graph.options import Options
 from ..graph.wiring import Graph
 from ..protocol.messages import DEAD_LETTER
 from ..system import memory_bytes
 from .chains import plan_chains
-from .plan import CALLER, Inlet, Plan, Spec, Step
+from .plan import CALLER, Inlet, Plan, ReaderKey, Spec, Step
 
 _LEAST_WINDOW_BYTES = 4096
 _DEFAULT_WINDOW_BYTES = 64 << 20
@@ -42,7 +43,7 @@ def make_plan(
     names = list(_names([step.node for step in steps]))
     ports = [[] if _is_conversing(step.node) else list(step.node.outputs) for step in steps]
 
-    def connect(flow: Flow[Any], reader: str, buffer: int | None = None, key: Any = None) -> Inlet:
+    def connect(flow: Flow[Any], reader: str, options: Options) -> Inlet:
         source = flow.origin()
         writer, port = numbers[id(source.vertex)], source.port
         if not source.node.outputs:
@@ -53,15 +54,15 @@ def make_plan(
             if port >= DEAD_LETTER:
                 raise GraphError(f"node {names[writer]!r} has too many readers")
         keys = steps[writer].reader_keys
-        keys += [] if key is None else [(key, port)]
-        return Inlet(writer, port, None if key is None else len(keys) - 1, source.buffer or buffer)
+        keys += [] if options.key is None else [ReaderKey(options.key, port, options.replicas)]
+        slot = None if options.key is None else len(keys) - 1
+        return Inlet(writer, port, slot, source.buffer or options.buffer)
 
     inlets = []
     for origin, name in zip(origins, names, strict=True):
         check_placed(origin.node, f"node {name!r}", len(origin.inputs))
-        options = origin.node.node_options
-        inlets.append(tuple(connect(flow, name, options.buffer, options.key) for flow in origin.inputs))
-    open_ends = [connect(flow, CALLER) for flow in flows if flow.origin().node.outputs]
+        inlets.append(tuple(connect(flow, name, origin.node.node_options) for flow in origin.inputs))
+    open_ends = [connect(flow, CALLER, Options()) for flow in flows if flow.origin().node.outputs]
     read = {(inlet.stage, inlet.port) for each in (*inlets, open_ends) for inlet in each}
     for member in (numbers[id(flow.origin().vertex)] for flow in members):
         open_ends += [Inlet(member, port) for port in range(len(ports[member])) if (member, port) not in read]

@@ -146,7 +146,7 @@ def _ship(plan: Plan, number: int, step: Step, classes: Classes, segments: dict[
         for reader in plan.specs:
             for inlet in reader.inlets:
                 if inlet.stage == number and inlet.key_slot is not None:
-                    key, _ = step.reader_keys[inlet.key_slot]
+                    key = step.reader_keys[inlet.key_slot].key
                     name = name if _can_ship(key) else reader.name
         options = spec.options
         needs_no_process = options.replicas == 1 and not options.needs_process

@@ -91,9 +91,9 @@ class Executor:
 
 def _keep_hashed_keys_together(step: Step) -> None:
     """The caller hashes text otherwise than the workers do. So where it would find such keys, one worker gets all."""
-    for slot, (key, port) in enumerate(step.reader_keys):
-        if Reach([key]).uses_hash:
-            step.reader_keys[slot], step.joins_keys = (lambda item: None, port), True
+    for slot, reader in enumerate(step.reader_keys):
+        if Reach([reader.key]).uses_hash:
+            step.reader_keys[slot], step.joins_keys = reader._replace(key=lambda item: None), True
 
 
 def _check(inline: bool, name: str, address: str | None) -> None:

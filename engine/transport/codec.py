@@ -10,6 +10,9 @@ Large buffers lie in blocks beside the frame, which a cell or record names. They
 on the way out unless the reader borrows them. A table of them follows the pickle, so that `blocks_of` can tell where a
 frame's items lie without loading them: (item, offset, size) for each block, and their number, all as 64-bit integers.
 
+For a keyed reader the pickle is of `Parts`, so that each replica loads only its own items. A frame of nothing but
+encoded rows has no pickle: the rows, the end of each and their number as 64-bit integers, and the letter R.
+
 Saved state holds frames of the form `(items, ())`, made by `plain_frame`.
 """
 
@@ -23,6 +26,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ..pickling import Classes, Pickler, describe_array, is_plain_array
+from ..pickling.encoded import EncodedRows
 from ..pickling.sharing import new_segment
 from ..protocol.selections import Indices
 from .arena import Block, Heap
@@ -39,6 +43,9 @@ Holding = tuple[Block, object]
 """Bytes beside a frame and, if they are an array from `empty`, the buffer that owns them. Otherwise the frame does."""
 Contents = tuple[list[Any], list[int], Shape, list[list[Any]], list[tuple[int, int, bytes]]]
 """The entries, the pickled ones' indices, the rows' shape and other columns, and each bulk after its start and stop."""
+Parts = tuple[bytes, list[Any]]
+"""The number of each item's part, and the `Contents` of each part, which in a frame are pickled one by one."""
+_ROWS_MARK = b"R"
 
 
 def share[T](value: T) -> T:
@@ -64,7 +71,15 @@ def plain_frame(classes: Classes, items: list[Any]) -> bytes:
 
 
 def has_blocks(frame: memoryview) -> bool:
-    return frame[-1] != ord(pickle.STOP)
+    return frame[-1] == 0
+
+
+def encoded_rows(frame: memoryview) -> EncodedRows | None:
+    """The frame's rows, if it holds nothing but encoded ones."""
+    if frame[-1:] != _ROWS_MARK:
+        return None
+    start = -9 - 8 * int.from_bytes(frame[-9:-1], "little")
+    return EncodedRows(frame[:start].toreadonly(), np.frombuffer(frame[start:-9], "<i8").copy())
 
 
 def blocks_of(frame: memoryview, items: Indices | range) -> list[Block]:
@@ -147,20 +162,31 @@ class Encoder:
         """A read-only view of an array that has been placed in C order."""
         return np.ndarray(shape, dtype, self.heap.view(block).toreadonly())
 
-    def write(self, contents: Contents, held: list[tuple[int, Holding]]) -> tuple[int, int, int]:
+    def write(self, contents: Contents | Parts, held: list[tuple[int, Holding]]) -> tuple[int, int, int]:
         """Store a frame, which keeps each item's holdings until it is freed.
 
         Return its offset, its length, and its size with those.
         """
+        if len(contents) == 2:
+            contents = contents[0], list(map(self.classes.dumps, contents[1]))
         data, table = self.classes.dumps(contents), list[int]()
         for item, (block, _) in held:
             table += item, *block
         if held:
             data += struct.pack(f"<{len(table) + 1}q", *table, len(held))
-        block, size = self.heap.store(data), len(data) + sum(table[2::3])
+        return self._store(data, len(data) + sum(table[2::3]), [holding for _, holding in held])
+
+    def write_rows(self, rows: list[bytes]) -> tuple[int, int, int]:
+        """Store a frame of encoded rows."""
+        ends = np.fromiter(map(len, rows), "<i8", len(rows)).cumsum()
+        data = b"".join([*rows, ends.tobytes(), len(rows).to_bytes(8, "little"), _ROWS_MARK])
+        return self._store(data, len(data), [])
+
+    def _store(self, data: bytes, size: int, holdings: list[Holding]) -> tuple[int, int, int]:
+        block = self.heap.store(data)
         oversize = size > self._oversize_bytes
         self._oversize_streak = self._oversize_streak + 1 if oversize else 0
-        self._frames[block[0]] = [(block, None), *[holding for _, holding in held]], oversize
+        self._frames[block[0]] = [(block, None), *holdings], oversize
         return *block, size
 
     def write_one(self, item: Any) -> tuple[int, int, int]:

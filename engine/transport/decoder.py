@@ -9,10 +9,11 @@ import numpy as np
 import numpy.typing as npt
 
 from ..pickling import Classes
-from ..protocol.selections import FrameRef, Selection
+from ..pickling.encoded import EncodedRows
+from ..protocol.selections import FrameRef, Indices, Selection
 from .arena import Arena, Block
 from .atoms import LARGE_BYTES
-from .codec import ARRAY, BYTES, Contents, Record, has_blocks
+from .codec import ARRAY, BYTES, Contents, Parts, Record, encoded_rows, has_blocks
 from .shapes import ATOM, compiled
 from .spares import LEAST_BYTES, Spares
 
@@ -21,6 +22,8 @@ ITEMS_AT_ONCE = 256
 _OLD_FRAMES = 4
 """Partly read frames that are kept from earlier tasks, for inputs that take turns. Most are never needed again."""
 
+Places = Indices | range
+"""Rising places in a frame."""
 Items = tuple[Iterator[Any], bool]
 """The items, and whether to take them one by one: any may be large, or may fail or crash when its turn comes."""
 
@@ -102,8 +105,9 @@ class _Frame:
             for column in columns:
                 column.insert(place, None)
 
-    def items(self, index: Sequence[int], source: _Source) -> Iterator[Any]:
+    def items(self, places: Places, source: _Source) -> Iterator[Any]:
         entries, pickled = self._entries, self._pickled
+        index = places if isinstance(places, range) else places.tolist()
         if len(pickled) == self.size:
             return (source.unpickle(entries[i]) for i in index)
         if pickled:
@@ -127,6 +131,46 @@ class _Frame:
         self._bulks = []
 
 
+class _DividedFrame:
+    """A frame with a part for each replica of a keyed reader. A part is loaded when one of its items is asked for."""
+
+    def __init__(self, contents: Parts, with_blocks: bool, classes: Classes) -> None:
+        self._owners, self._parts = np.frombuffer(contents[0], np.uint8), list(contents[1])
+        self._with_blocks, self._classes = with_blocks, classes
+        self.size, self.one_by_one = len(self._owners), with_blocks
+
+    def items(self, places: Places, source: _Source) -> Iterator[Any]:
+        index = np.arange(places.start, places.stop) if isinstance(places, range) else places
+        owners, streams = self._owners[index], [iter(())] * len(self._parts)
+        for owner in np.flatnonzero(np.bincount(owners)).tolist():
+            ranks = np.flatnonzero(self._owners == owner).searchsorted(index[owners == owner])
+            streams[owner] = self._part(owner).items(_as_range(ranks), source)
+        return _in_turn(streams, owners)
+
+    def _part(self, owner: int) -> _Frame:
+        if not isinstance(part := self._parts[owner], _Frame):
+            contents = self._classes.loads(part) if isinstance(part, bytes) else part
+            part = self._parts[owner] = _Frame(contents, self._with_blocks, self._classes)
+            self.one_by_one |= part.one_by_one
+        return part
+
+
+def _frame_of(contents: Any, with_blocks: bool, classes: Classes) -> _Frame | _DividedFrame:
+    return (_DividedFrame if isinstance(contents[0], bytes) else _Frame)(contents, with_blocks, classes)
+
+
+def _as_range(index: Indices) -> Places:
+    """Rising numbers without a gap are a range."""
+    return range(index[0], index[-1] + 1) if len(index) and index[-1] - index[0] < len(index) else index
+
+
+def _in_turn(streams: Sequence[Iterator[Any]], turns: Indices) -> Iterator[Any]:
+    """All items of the streams. `turns` has the number of each item's stream."""
+    if (turns[1:] >= turns[:-1]).all():
+        return streams[turns[0]] if len(turns) and turns[0] == turns[-1] else itertools.chain(*streams)
+    return map(next, map(streams.__getitem__, turns.tolist()))
+
+
 def _from_bulks(bulks: list[_Bulk], first: int, last: int) -> Iterator[Any]:
     needed = [bulk for bulk in bulks if bulk.start < last and first < bulk.stop]
     return itertools.chain.from_iterable(piece for bulk in needed for piece in bulk.pieces(first, last))
@@ -144,7 +188,7 @@ class Decoder:
         self._arena = arena
         self._classes = classes
         self._spares = spares
-        self._partly_read: dict[int, tuple[_Frame, int]] = {}
+        self._partly_read: dict[int, tuple[_Frame | _DividedFrame, int]] = {}
 
     def read(self, columns: Sequence[Selection], borrow: bool = False, first: int = 0) -> Iterator[Any]:
         return self.open(columns, borrow, first)[0]
@@ -158,10 +202,21 @@ class Decoder:
         streams, one_by_one = zip(*[self._read(column, borrow, first) for column in columns], strict=True)
         return zip(*streams, strict=True), any(one_by_one)
 
-    def peek(self, contents: Contents, region: int) -> Callable[[range], Iterator[Any]]:
+    def read_all(self, columns: Sequence[Selection], borrow: bool) -> Sequence[Any]:
+        """The items at once. Encoded rows stay in one buffer, if there are no others."""
+        (frames, which, index), *others = columns
+        found = [encoded_rows(self._arena.view(*frame[1:])) for frame in frames]
+        if others or len(parts := [rows for rows in found if rows is not None]) < len(frames):
+            return list(self.read(columns, borrow))
+        if isinstance(index, tuple):
+            return parts[0][slice(*index)]  # type: ignore[no-any-return]
+        starts = np.cumsum([0, *map(len, parts)])
+        return EncodedRows.join(parts).pick(index if which is None else starts[which] + index)
+
+    def peek(self, contents: Contents | Parts, region: int) -> Callable[[range], Iterator[Any]]:
         """For the writer of a frame: a function that makes some of its items, with views for large arrays."""
         frame, source = (
-            _Frame(contents, True, self._classes),
+            _frame_of(contents, True, self._classes),
             _Source(self._arena, region, self._classes, None, True),
         )
         return lambda index: frame.items(index, source)
@@ -171,21 +226,23 @@ class Decoder:
         if isinstance(index, tuple):
             return self._pick(frames[0], range(index[0] + first, index[1]), borrow)
         if which is None:
-            return self._pick(frames[0], index[first:].tolist(), borrow)
+            return self._pick(frames[0], index[first:], borrow)
         which, index = which[first:], index[first:]
-        parts = [self._pick(frame, index[which == n].tolist(), borrow) for n, frame in enumerate(frames)]
+        parts = [self._pick(frame, index[which == n], borrow) for n, frame in enumerate(frames)]
         streams, one_by_one = zip(*parts, strict=True)
-        return map(next, map(streams.__getitem__, which.tolist())), any(one_by_one)
+        return _in_turn(streams, which), any(one_by_one)
 
-    def _pick(self, frame: FrameRef, index: Sequence[int], borrow: bool) -> Items:
-        if not index:
+    def _pick(self, frame: FrameRef, index: Places, borrow: bool) -> Items:
+        if not len(index):
             return iter(()), False
         serial, region, offset, length = frame
         # One loading serves several tasks, but gives out each item only once: its receiver may change it.
         loaded, unread_from = self._partly_read.pop(serial, (None, 0))
         if loaded is None or index[0] < unread_from:
             data = self._arena.view(region, offset, length)
-            loaded = _Frame(self._classes.loads(data), has_blocks(data), self._classes)
+            rows = encoded_rows(data)
+            contents = self._classes.loads(data) if rows is None else (list(rows), ())
+            loaded = _frame_of(contents, has_blocks(data), self._classes)
         if index[-1] + 1 < loaded.size:
             self._partly_read[serial] = loaded, index[-1] + 1
         source = _Source(self._arena, region, self._classes, self._spares, borrow)

@@ -55,7 +55,8 @@ class NodeCalls:
 
     def whole(self, command: Command) -> Iterator[Any]:
         """Yield the outputs for all the inputs, from one call of `process_frame`."""
-        items = list(self.inputs(command, 0)) if command.columns else positions_of(command)
+        columns, borrow = command.columns, self._options.borrow
+        items = self._decoder.read_all(columns, borrow) if columns else positions_of(command)
         yield from outputs_of(self._instances[0].process_frame(items))
         self._outbox.end_inputs(len(items))
 

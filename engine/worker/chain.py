@@ -12,6 +12,7 @@ from ..protocol.failure import Failure
 from ..protocol.heartbeat import POSITION, STEP, Heartbeat
 from ..protocol.messages import Command, Doomed, Followers
 from ..transport.ownership import Ownership
+from .encoding import encoded
 from .generators import part_ways, seed_from
 from .loop import Loop, write_loop
 from .outbox import Outbox
@@ -77,7 +78,7 @@ class OperatorChain:
         head = self._members[0].ctx
         for _, ctx in self._members[1:]:
             ctx.epoch, ctx.seed = head.epoch, head.seed
-        self._outbox.builder.reader_keys = self._members[-1].step.reader_keys
+        self._outbox.builder.write_for(self._members[-1].step)
         return None
 
     def shorten(self, depth: int) -> None:
@@ -90,9 +91,12 @@ class OperatorChain:
 
     def through(self, outputs: Iterable[Any], careful: bool) -> Iterable[Any]:
         """Return what becomes of the head's outputs. If `careful`, publish all there is before each of them."""
-        outbox, followers, encoder = self._outbox, self._followers, self._members[-1].step.encoder
-        if not followers.depth and (encoder is None or outbox.is_replaying):
-            return outputs
+        step, ctx = self._members[-1]
+        outputs = self._through_followers(outputs, careful) if self._followers.depth else outputs
+        return outputs if step.encoder is None else encoded(step.encoder, ctx.ports[0], outputs)
+
+    def _through_followers(self, outputs: Iterable[Any], careful: bool) -> Iterable[Any]:
+        outbox, followers = self._outbox, self._followers
         self._commands += 1
         form = followers.is_read, outbox.stopwatch.is_timing, self._commands > _FIRST_COMMANDS and not careful
         if form not in self._loops and followers.doomed is None:
@@ -118,8 +122,7 @@ class OperatorChain:
         if (doomed := self._followers.doomed) is not None:
             calls[doomed.step - 1] = functools.partial(self._fail_on, doomed, calls[doomed.step - 1])
         are_closed = [trusts and self._plan.specs[n].is_closed for n in self._stages[1 : len(self._members)]]
-        encode = self._members[-1].step.encoder
-        return write_loop(calls, are_closed, encode, is_read, is_timed, self._heartbeat, self._ownership)
+        return write_loop(calls, are_closed, is_read, is_timed, self._heartbeat, self._ownership)
 
     def _add(self, stage: int, life: int, position: int) -> None:
         head, spec = self._members[0], self._plan.specs[stage]

@@ -11,14 +11,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..graph.node import SIGNALS, SKIP
+from ..graph.node import SIGNALS, SKIP, divide
+from ..pickling.encoded import EncodedRow
+from ..planning.plan import Step
 from ..protocol.messages import DEAD_LETTER
 from ..transport.arena import Block
-from ..transport.codec import Contents, Encoder, Holding
+from ..transport.codec import Contents, Encoder, Holding, Parts
 from ..transport.shapes import ATOM, EXHAUSTED, FIELD_BYTES, Rooms, Shape, compiled
-from .grouping import ReaderKeys, groups_of_frame, groups_of_item
+from .grouping import Groups, groups_of_item, groups_of_items, owners_of, part_of
 
-_NO_ITEMS = SIGNALS | {object}
+NO_ITEMS = SIGNALS | {object}
 """Signals, such as that of a pause, are plain objects."""
 
 
@@ -34,6 +36,15 @@ class PickledItem(NamedTuple):
     letter: dict[str, Any] | None = None
 
 
+class Bulk(NamedTuple):
+    """Part of a `Many`, which was pickled as a sequence."""
+
+    size: int
+    pickles: list[bytes]
+    """One for each part of the frame."""
+    groups: Groups
+
+
 class Written(NamedTuple):
     """The fields of `Published` that describe a frame."""
 
@@ -46,9 +57,9 @@ class Written(NamedTuple):
 class FrameBuilder:
     """Owns the outputs that are in no frame yet, and writes every frame of a node's outputs."""
 
-    def __init__(self, encoder: Encoder, reader_keys: ReaderKeys) -> None:
+    def __init__(self, encoder: Encoder, step: Step) -> None:
         self._encoder = encoder
-        self.reader_keys = reader_keys
+        self.write_for(step)
         self.items: list[Any] = []
         """For each output the first cell of its row, its pickled record, or a stand-in if it is part of a bulk."""
         self.sent = 0
@@ -61,6 +72,14 @@ class FrameBuilder:
     @property
     def has_rows(self) -> bool:
         return len(self.items) - self.sent > len(self._pickled)
+
+    def write_for(self, step: Step) -> None:
+        """The outputs are this step's from now on. Only while it is empty."""
+        self.reader_keys, self._encodes = step.reader_keys, step.encoder is not None
+        self._divides = any(key.workers > 1 for key in step.reader_keys)
+
+    def as_sent(self, item: Any) -> Any:
+        return EncodedRow(item) if self._encodes and type(item) is bytes else item
 
     def reshape(self, shape: Shape) -> None:
         """Only while it has no rows."""
@@ -77,7 +96,7 @@ class FrameBuilder:
         """Encode an item as it is now. The result must be given to `add` or `discard`."""
         groups = groups_of_item(self.reader_keys, item, port) if self.reader_keys else b""
         with self._encoder.lock:
-            record, size, holdings = self._encoder.pickle_item(item)
+            record, size, holdings = self._encoder.pickle_item(self.as_sent(item))
         return tuple.__new__(PickledItem, (record, size, port, groups, holdings, None))
 
     def take_pickled(self, outputs: Iterable[Any], rooms: Rooms) -> Any:
@@ -89,11 +108,11 @@ class FrameBuilder:
         for item in outputs:
             if item is SKIP:
                 continue
-            if type(item) in _NO_ITEMS:
+            if type(item) in NO_ITEMS:
                 return item
             groups = groups_of_item(self.reader_keys, item, 0) if self.reader_keys else b""
             with lock:
-                record, size, holdings = pickle_item(item)
+                record, size, holdings = pickle_item(self.as_sent(item))
                 if holdings or size >= rooms.room:
                     return PickledItem(record, size, 0, groups, holdings)
                 rooms.room -= size + FIELD_BYTES
@@ -117,11 +136,16 @@ class FrameBuilder:
             self._held.append((len(self.items), holding))
         self.items.append(record)
 
-    def add_bulk(self, items: Sequence[Any], data: bytes) -> None:
-        """Take a sequence as its pickle, `data`, for the reader to iterate over. Needs the shape ATOM."""
-        start = len(self.items) - self.sent
-        self._bulks.append((start, start + len(items), data))
-        self.items.extend(items if self.reader_keys else [None] * len(items))
+    def pickle_bulk(self, items: Sequence[Any]) -> Bulk:
+        groups = groups_of_items(self.reader_keys, len(items), lambda: items)
+        parts = divide(items, owners_of(self.reader_keys, groups)[1]) if self._divides else [items]
+        with self._encoder.lock:
+            return Bulk(len(items), list(map(self._encoder.classes.dumps, parts)), groups)
+
+    def add_bulk(self, bulk: Bulk) -> None:
+        """Needs the shape ATOM."""
+        self._bulks.append((len(self.items) - self.sent, bulk))
+        self.items.extend([None] * bulk.size)
 
     def discard(self, pickled: PickledItem) -> None:
         self._encoder.release(pickled.holdings)
@@ -132,27 +156,27 @@ class FrameBuilder:
         self._start_frame()
         return ports
 
-    def write(self, count: int) -> tuple[Written, Contents]:
-        """Make a frame of the unsent ones among the first `count` of `items`."""
-        items, pickled = self.items[self.sent : count], self._pickled
-        rows = len(items) - len(pickled)
+    def write(self, count: int) -> tuple[Written, Contents | Parts | list[bytes]]:
+        """Make a frame of the unsent ones among the first `count` of `items`. A list holds its encoded rows."""
+        items = self.items[self.sent : count]
+        rows = len(items) - len(self._pickled)
         others = [column[:rows] for column in self.columns[1:]]
         ports = bytes(map(self._ports.get, range(len(items)), itertools.repeat(0))) if self._ports else None
         letters = self._letters or None
-        groups: tuple[bytes, ...] = ()
-        if self.reader_keys:
-            groups = self._groups(items, others)
-            for start, stop, _ in self._bulks:
-                items[start:stop] = [None] * (stop - start)
+        groups = self._groups(items, others) if self.reader_keys else None
         held = [(place - self.sent, holding) for place, holding in self._held if place < count]
-        contents = items, pickled, self.shape, others, self._bulks
-        frame = *self._encoder.write(contents, held), len(items)
+        contents = self._contents(items, others, groups)
+        if isinstance(contents, list):
+            frame = *self._encoder.write_rows(contents), len(items)
+        else:
+            frame = *self._encoder.write(contents, held), len(items)
         for column in self.columns[1:]:  # only now, because a write that fails is tried again
             del column[:rows]
         del self._held[: len(held)]
         self.sent = count
         self._start_frame()
-        return tuple.__new__(Written, (frame, ports, groups, letters)), contents
+        by_reader = () if groups is None else tuple(map(bytes, groups))
+        return tuple.__new__(Written, (frame, ports, by_reader, letters)), contents
 
     def clear(self) -> None:
         for column in self.columns:
@@ -168,14 +192,43 @@ class FrameBuilder:
         self._ports: dict[int, int] = {}
         """By place in the frame, unless it is the first port."""
         self._letters: dict[int, dict[str, Any]] = {}
-        self._bulks: list[tuple[int, int, bytes]] = []
+        self._bulks: list[tuple[int, Bulk]] = []
+        """Each after its place in the frame."""
 
-    def _groups(self, items: list[Any], others: list[list[Any]]) -> tuple[bytes, ...]:
-        firsts, build, peek = items, compiled(self.shape).build, self._encoder.peek
-        if pickled := set(self._pickled):
-            firsts = [cell for place, cell in enumerate(items) if place not in pickled]
-        views = functools.partial(build, peek, firsts, *others)
-        copies = functools.partial(build, lambda *cell: peek(*cell).copy(), firsts, *others)
-        return groups_of_frame(
-            self.reader_keys, len(items), self._pickled, self._pickled_groups, views, copies
-        )
+    def _contents(
+        self, items: list[Any], others: list[list[Any]], groups: Groups | None
+    ) -> Contents | Parts | list[bytes]:
+        def bulks(part: int) -> list[tuple[int, int, bytes]]:
+            return [(start, start + bulk.size, bulk.pickles[part]) for start, bulk in self._bulks]
+
+        if self._encodes and self.shape[0] == "atom":
+            if not self._pickled and set(map(type, items)) == {bytes}:
+                return items
+            pickled = set(self._pickled)
+            items = [cell if place in pickled else self.as_sent(cell) for place, cell in enumerate(items)]
+        if groups is None or not self._divides:
+            return items, self._pickled, self.shape, others, bulks(0)
+        owners, shares = owners_of(self.reader_keys, groups)
+        is_pickled = np.zeros(len(items), bool)
+        is_pickled[self._pickled] = True
+        return owners.tobytes(), [
+            part_of(places, items, is_pickled, self.shape, others, bulks(part))
+            for part, places in enumerate(shares)
+        ]
+
+    def _groups(self, items: list[Any], others: list[list[Any]]) -> Groups:
+        """Those of pickled items and of bulks are known. The rows are made again, to find theirs."""
+        keys, pickled = self.reader_keys, self._pickled
+        groups, is_row = np.zeros((len(keys), len(items)), np.uint8), np.ones(len(items), bool)
+        groups[:, pickled] = np.array(self._pickled_groups, np.uint8).reshape(len(pickled), len(keys)).T
+        is_row[pickled] = False
+        for start, bulk in self._bulks:
+            groups[:, start : start + bulk.size], is_row[start : start + bulk.size] = bulk.groups, False
+        if is_row.any():
+            firsts = items if is_row.all() else list(itertools.compress(items, is_row.tolist()))
+            build, peek = compiled(self.shape).build, self._encoder.peek
+            views = functools.partial(build, peek, firsts, *others)
+            # The key function may refuse read-only arrays.
+            copies = functools.partial(build, lambda *cell: peek(*cell).copy(), firsts, *others)
+            groups[:, is_row] = groups_of_items(keys, len(firsts), views, copies)
+        return groups

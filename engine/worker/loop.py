@@ -67,16 +67,13 @@ _TIMED_CALL = "t1 = clock(); item = call{n}(item); timers[{n}].add(t0, t1, clock
 def write_loop(
     calls: Sequence[Call],
     are_closed: Sequence[bool],
-    encode: Call | None,
     is_read: bool,
     is_timed: bool,
     heartbeat: Heartbeat,
     ownership: Ownership,
 ) -> Loop:
-    """The outputs of the last call go through `encode` if there is one, and are dropped unless it `is_read`."""
-    delivery = "yield item" if encode is None else "yield encode(item)"
-    if not is_read:
-        delivery = f"drop((len(items), len(ends), {len(calls)}))"
+    """The outputs of the last call are dropped unless it `is_read`."""
+    delivery = "yield item" if is_read else f"drop((len(items), len(ends), {len(calls)}))"
     steps = []
     for place, is_closed in enumerate(are_closed):
         follows_closed, is_last = place > 0 and are_closed[place - 1], place == len(calls) - 1
@@ -84,7 +81,7 @@ def write_loop(
         step = step.replace("ANNOUNCE ", "" if is_closed and not is_last else "heartbeat[STEP] = ")
         step = step.replace("BEFORE", "t0 = clock()" if is_timed else "")
         steps.append(step.replace("CALL", _TIMED_CALL if is_timed else _CALL))
-    names = {"heartbeat": heartbeat, "ownership": ownership, "plain": ownership.plain, "encode": encode}
+    names = {"heartbeat": heartbeat, "ownership": ownership, "plain": ownership.plain}
     names |= {"references": sys.getrefcount, "ALONE": _references_to_a_variable(), "clock": time.perf_counter}
     frame = _LOOP.replace("DELIVERY", delivery)
     return unroll(frame, steps, calls, STEP=STEP, SCALARS=SCALARS, **names)  # type: ignore[no-any-return]

@@ -35,7 +35,7 @@ from ..transport.decoder import Decoder
 from ..transport.shapes import ATOM, EXHAUSTED, FIELD_BYTES, Shape, shape_for
 from .credit import CreditWindow
 from .frames import FrameBuilder, PickledItem, Written
-from .replay import Digest, Replay, checksum_of_output, checksums_of_frame
+from .replay import Digest, Replay, checksum_of_output, checksums_of_frame, checksums_of_rows
 from .stopwatch import Stopwatch
 
 _MOST_MISFITS = 4096
@@ -71,7 +71,7 @@ class Outbox:
         self.commands_started = 0
         self.on_active: Callable[[], object] = lambda: None
 
-        self.builder = FrameBuilder(encoder, step.reader_keys)
+        self.builder = FrameBuilder(encoder, step)
         self._window = CreditWindow(window_bytes)
         self._misfits, self._next_review = 0, 1
         self._decoder = decoder
@@ -288,14 +288,13 @@ class Outbox:
                     self.flush()
             if in_bulk and (count := int(window.room / self._bulk_item_bytes)) > 0:
                 chunk = items[taken : taken + min(count, int(_BULK_BYTES / self._bulk_item_bytes) + 1)]
-                with self.lock:
-                    data = self._encoder.classes.dumps(chunk)
-                size = len(data) + len(chunk)
+                bulk = self.builder.pickle_bulk(chunk)
+                size = sum(map(len, bulk.pickles)) + len(chunk)
                 self._bulk_item_bytes = max(FIELD_BYTES, size / len(chunk))
                 if size > window.room + window.pickle_bytes:  # far larger than the last items: cut it anew
                     continue
                 with self.lock:
-                    self.builder.add_bulk(chunk, data)
+                    self.builder.add_bulk(bulk)
                 window.room -= size
             else:
                 chunk = items[taken : taken + _AT_A_STRETCH]
@@ -317,7 +316,7 @@ class Outbox:
             self._measure_room()
             return False
         if self._checks and port != DEAD_LETTER:
-            checksum = checksum_of_output(item, self._encoder.classes) ^ port
+            checksum = checksum_of_output(self.builder.as_sent(item), self._encoder.classes) ^ port
             self.digest.add(done, [checksum], 1)
         self._replay.drop(done, checksum)
         if self._replay.has_dropped_all and not self._spec.inlets:
@@ -381,8 +380,11 @@ class Outbox:
         if count > first:
             in_hand = min(extra, count - first)
             if self._checks and (needed := count - first if self.digest.cumulative else in_hand):
-                items = self._decoder.peek(contents, self._encoder.heap.region)
-                checksums = checksums_of_frame(items, range(count - first)[-needed:], written.ports)
+                if isinstance(contents, list):
+                    checksums = checksums_of_rows(contents[-needed:])
+                else:
+                    items = self._decoder.peek(contents, self._encoder.heap.region)
+                    checksums = checksums_of_frame(items, range(count - first)[-needed:], written.ports)
                 self.digest.add(done, checksums, in_hand)
         digest = self.digest.value if self._checks and (self.digest.cumulative or extra) else None
         if self._replay is not None and self._replay.is_behind(done):

@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
+from isal.isal_zlib import crc32
 
 from ..errors import ReplayError
 from ..graph.node import Reject, items_of
@@ -132,6 +133,11 @@ def checksums_of_frame(
             with contextlib.suppress(Exception):
                 found[place] = checksum(*items(range(at, at + 1)))
     return np.where(numbers == DEAD_LETTER, 0, found ^ numbers)
+
+
+def checksums_of_rows(rows: list[bytes]) -> Indices:
+    """What `checksum` gives for each of these as an `EncodedRow`."""
+    return np.fromiter(map(crc32, rows), np.uint32, len(rows))
 
 
 def read_past(

@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 import orjson
 
-from headrace.engine import Many
+from headrace.engine import Many, divide
 
 from ..columns import Columns, Rows
 
@@ -101,6 +101,25 @@ class JsonValues(Lines):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return orjson.loads, (b"[%b]" % self.joined(b","),)
+
+    def divided(self, shares: Sequence[npt.NDArray[Any]]) -> list[_JsonArray]:
+        lines = self.data[self.bounds[0] : self.bounds[-1] - 1].split(b"\n")
+        return [_JsonArray(b"[%b]" % b",".join(part)) for part in divide(lines, shares)]
+
+    def _part(self, start: int, stop: int) -> JsonValues:
+        part = JsonValues(self.data, self.bounds[start : stop + 1])
+        part.parsed = self.parsed and self.parsed[start:stop]
+        return part
+
+
+@dataclass
+class _JsonArray:
+    """Arrives as a list."""
+
+    text: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return orjson.loads, (self.text,)
 
 
 @dataclass(eq=False)

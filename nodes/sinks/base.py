@@ -18,6 +18,7 @@ from isal.isal_zlib import crc32
 from headrace.engine import (
     Code,
     Context,
+    EncodedRows,
     GraphError,
     Job,
     Node,
@@ -158,7 +159,9 @@ class FileSink(Node[Any, Any]):
         return self._put(item, True) if isinstance(item, self.batch_types) else self._put([item], False)
 
     def process_frame(self, items: Sequence[Any]) -> Iterator[Reject]:
-        if not any(issubclass(kind, self.batch_types) for kind in set(map(type, items))):
+        if isinstance(items, EncodedRows) or not any(
+            issubclass(kind, self.batch_types) for kind in set(map(type, items))
+        ):
             yield from self._put(items, False)
             return
         for are_batches, run in itertools.groupby(items, lambda item: isinstance(item, self.batch_types)):

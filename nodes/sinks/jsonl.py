@@ -17,7 +17,7 @@ from typing import Any, Literal, NamedTuple, Unpack
 import numpy as np
 import orjson
 
-from headrace.engine import GraphError
+from headrace.engine import EncodedRow, EncodedRows, GraphError
 
 from ..columns import Columns, dataclass_values
 from .base import FileSink, SinkOptions
@@ -58,12 +58,16 @@ class WriteJsonl(FileSink):
         """A subclass may encode otherwise."""
         return functools.partial(_as_line, self._refuses_nan) if type(self) is WriteJsonl else None
 
-    def encode(self, rows: Sequence[Any]) -> bytes:
+    def encode(self, rows: Sequence[Any]) -> bytes | memoryview:
+        if isinstance(rows, EncodedRows):
+            return rows.data
         kinds = set(map(type, rows))
+        if kinds == {EncodedRow}:
+            return b"".join(rows)
         if kinds == {JsonLine}:
             return b"".join(itertools.chain.from_iterable(rows))
-        if JsonLine in kinds:
-            runs = itertools.groupby(rows, lambda row: type(row) is JsonLine)
+        if not kinds.isdisjoint((EncodedRow, JsonLine)):
+            runs = itertools.groupby(rows, type)
             return b"".join([self.encode(list(run)) for _, run in runs])
         data = _lines(rows)
         if self._refuses_nan and b"null" in data:
@@ -76,10 +80,10 @@ class WriteJsonl(FileSink):
         for name, column in batch.items():
             line.append(("," if line else "{") + _lines([{name: 0}])[1:-3].decode())
             if column.ndim == 1 and column.dtype.kind in "biuf":
-                line.append(self.encode([column])[1:-2].decode().split(","))
+                line.append(bytes(self.encode([column]))[1:-2].decode().split(","))
             else:
                 values = _from_numpy(column) if column.dtype.kind not in "biuf" else list(column)
-                line.append(self.encode(values)[:-1].decode().split("\n"))
+                line.append(bytes(self.encode(values))[:-1].decode().split("\n"))
         return weave([*line, "}\n"], batch.num_rows)
 
 
@@ -95,7 +99,7 @@ def _as_line(refuses_nan: bool, row: Any) -> Any:
             _check_finite([row])
     except Exception:
         return row
-    return tuple.__new__(JsonLine, (data,))
+    return data
 
 
 def _lines(rows: Sequence[Any]) -> bytes:
