@@ -35,6 +35,7 @@ from .protocol.messages import Begin, Closed
 from .runtimes.executors import Executor
 from .runtimes.session import Session
 from .system import reserve_standard_descriptors
+from .transport.loans import Loans
 
 log = logging.getLogger("headrace")
 
@@ -300,7 +301,11 @@ class Carrier[Out]:
                 if self._plan.open_ends
                 else "every flow ends in a sink, so there is nothing to iterate; call run()"
             )
-        return self._begin(iterated=True).items(borrow, owner=self)
+        [end] = self._plan.open_ends
+        is_shared = any(
+            (i.stage, i.port) == (end.stage, end.port) for spec in self._plan.specs for i in spec.inlets
+        )
+        return self._begin(iterated=True).items(borrow, not is_shared, owner=self)
 
     def _check_resumable_loop(self) -> None:
         if any(spec.commits for spec in self._plan.specs) or self._job.checkpointed:
@@ -358,6 +363,7 @@ class Carrier[Out]:
                     self._restart = False
                     live.session = session = self._open_session(live.checkpoint)
                     stack.callback(lambda: live.last_messages.extend(session.close()))
+                    stack.callback(Loans.close_all, session.arena)
                     if self._progress or self._report:
                         from .observing.watcher import Watcher
 

@@ -2,21 +2,28 @@
 
 import contextlib
 import ctypes
+import functools
 import math
 import mmap
 import os
 import signal
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from headrace.storage import Code, StatusError
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 _ROOT = Path("/")
 _MFD_CLOEXEC = 1
 _PUNCH_HOLE_KEEP_SIZE = 3
+_MAP_FIXED = 0x10
+_MADV_POPULATE_WRITE = 23
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
@@ -55,6 +62,31 @@ def anonymous_file(name: str, size: int = 0) -> int:
 def map_shared(fd: int, offset: int, size: int) -> memoryview:
     """Map part of a file until the last view of it is gone. The mapping holds no descriptor."""
     return memoryview(mmap.mmap(fd, size, offset=offset, trackfd=False))
+
+
+def remap_private(mapping: Any, fd: int, offset: int) -> None:
+    """Map the same part of the file again at the same address, so that writes are this process's alone."""
+    address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+    flags = mmap.MAP_PRIVATE | mmap.MAP_NORESERVE | _MAP_FIXED
+    _checked(_libc.mmap(address, len(mapping), mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset))
+
+
+@functools.cache
+def can_copy_pages() -> bool:
+    """Linux can since 5.14."""
+    return bool(_libc.madvise(0, 0, _MADV_POPULATE_WRITE) == 0)
+
+
+def copy_pages(address: int, size: int) -> None:
+    """In a private mapping: give these bytes pages of their own, which no change to the file can reach."""
+    lead = address % mmap.PAGESIZE
+    _checked(_libc.madvise(address - lead, size + lead, _MADV_POPULATE_WRITE))
+
+
+def drop_private_pages(address: int, size: int) -> None:
+    """Give back the private pages that lie wholly within these bytes."""
+    lead = -address % mmap.PAGESIZE
+    _libc.madvise(address + lead, (size - lead) // mmap.PAGESIZE * mmap.PAGESIZE, mmap.MADV_DONTNEED)
 
 
 def mapped_file(address: int) -> str | None:

@@ -82,6 +82,13 @@ class Batch(Node[Any, Any]):
                 raise GraphError(f"Batch: max_wait must be a positive number of seconds, not {max_wait!r}")
             self.input_policy = Patience(self._n, max_wait)
 
+    @property
+    def make_batch(self) -> Callable[[Iterator[Any]], Any] | None:  # type: ignore[override]
+        """The user's own function runs in one process only."""
+        if type(self) is not Batch or self.input_policy is not None or self.draws_random:
+            return None
+        return list if self._collate is list else functools.partial(collating.collate_as_they_come, self._n)
+
     def open(self, ctx: Context) -> None:
         self._ctx = ctx
 

@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,25 +13,29 @@ from headrace.engine import empty
 
 from .columns import Columns, common_dtype, dataclass_values
 
+_LARGE_BYTES = 16 << 10
 _NUMBER_DTYPES = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
 
 
-def collate(items: Sequence[Any], what: str = "the item") -> Any:
+def collate(items: Sequence[Any], what: str = "the item", stacks: _Stacks | None = None) -> Any:
     """Arrays and numbers become arrays, also inside dicts, tuples and dataclasses. All else becomes a list.
 
     Nothing is cut or cast: unequal shapes and dtypes are errors.
     """
     first, kinds = items[0], set(map(type, items))
     if all(issubclass(kind, np.ndarray | np.generic) for kind in kinds):
-        return _stack(items, kinds, what)
+        stack = stacks and stacks.made_of(items)
+        return _stack(items, kinds, what) if stack is None else stack
     if all(issubclass(kind, (*_NUMBER_DTYPES, np.number, np.bool_)) for kind in kinds):
         return _numbers(items, kinds, what)
     if all(issubclass(kind, Mapping) for kind in kinds):
         _check_alike({frozenset(item) for item in items}, what, "keys")
-        return {key: collate([item[key] for item in items], f"{what}[{key!r}]") for key in first}
+        return {key: collate([item[key] for item in items], f"{what}[{key!r}]", stacks) for key in first}
     if len(kinds) == 1 and isinstance(first, tuple):
         _check_alike(set(map(len, items)), what, "lengths")
-        fields = [collate(column, f"{what}[{n}]") for n, column in enumerate(zip(*items, strict=True))]
+        fields = [
+            collate(column, f"{what}[{n}]", stacks) for n, column in enumerate(zip(*items, strict=True))
+        ]
         return type(first)(*fields) if hasattr(first, "_fields") else tuple(fields)
     if len(kinds) == 1 and dataclasses.is_dataclass(first) and not isinstance(first, type):
         names = [field.name for field in dataclasses.fields(first)]
@@ -37,6 +43,49 @@ def collate(items: Sequence[Any], what: str = "the item") -> Any:
             type(first), {n: collate([getattr(item, n) for item in items], f"{what}.{n}") for n in names}
         )
     return list(items)
+
+
+def collate_as_they_come(count: int, items: Iterator[Any]) -> Any:
+    """Do as `collate` does, but stack each large array when its item comes, while it is still in the cache."""
+    stacks = _Stacks(count)
+    taken = [stacks.take(0, next(items))]
+    taken += map(stacks.take, itertools.count(1), items) if stacks.by_path else items
+    return collate(taken, stacks=stacks)
+
+
+class _Stacks:
+    """The arrays of one batch that are filled a row at a time."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self.by_path: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
+        """Each with the views of its rows so far."""
+
+    def take(self, row: int, value: Any, path: tuple[Any, ...] = ()) -> Any:
+        """Return the value with a view of a row in place of each large array that fits its stack."""
+        if type(value) is dict:
+            return {key: self.take(row, part, (*path, key)) for key, part in value.items()}
+        if type(value) is tuple:
+            return tuple([self.take(row, part, (*path, place)) for place, part in enumerate(value)])
+        if type(value) is not np.ndarray or value.nbytes < _LARGE_BYTES or value.dtype.hasobject:
+            return value
+        if not row:
+            self.by_path[path] = empty((self._count, *value.shape), value.dtype), []
+        stack, views = self.by_path.get(path, (None, []))
+        if stack is None or (stack.shape[1:], stack.dtype) != (value.shape, value.dtype):
+            return value
+        stack[row] = value
+        views.append(stack[row, ...])
+        return views[-1]
+
+    def made_of(self, arrays: Sequence[Any]) -> Any:
+        """The stack whose rows these are, if there is one."""
+        for stack, views in self.by_path.values():
+            if len(views) == len(arrays) == self._count and all(
+                map(operator.is_, views, arrays, strict=True)
+            ):
+                return stack
+        return None
 
 
 def uncollate(batch: Any) -> Iterable[Any]:

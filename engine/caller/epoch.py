@@ -15,7 +15,7 @@ from ..protocol.messages import DONE, WORK, Began, Begin, CaughtUp, Command, End
 from ..runtimes.session import Session
 from ..scheduler.edge import Error
 from ..transport.decoder import ITEMS_AT_ONCE, Decoder
-from ..transport.spares import Spares
+from ..transport.loans import Loans
 from .draws import CallerDraws
 from .saved import take_cut
 
@@ -47,6 +47,7 @@ class Epoch:
         self._in_hand: list[Any] = []
         self._cursor: tuple[int, Iterator[Any]] = (0, iter(()))
         self._early: list[Message] = []
+        self._loans: Loans | None = None
         self._draws = CallerDraws() if fed else None
         if self._draws and begin.saved and (draws := begin.saved.get("draws")):
             with self._draws.repeated(draws):
@@ -94,9 +95,10 @@ class Epoch:
             self.left_clean = isinstance(message.error, Failure)
             raise exception_of(message.error, self._classes)
 
-    def items(self, borrow: bool, owner: object) -> Iterator[Any]:
+    def items(self, borrow: bool, is_only_reader: bool, owner: object) -> Iterator[Any]:
         """The loop keeps `owner` alive."""
-        decoder = Decoder(self._session.arena, self._classes, Spares())
+        self._loans = loans = Loans(self._session.arena) if is_only_reader and not borrow else None
+        decoder = Decoder(self._session.arena, self._classes, loans)
         try:
             while not self.ended:
                 for message in self.poll(None):
@@ -113,6 +115,8 @@ class Epoch:
                                 self._cursor = position, (unread := iter(piece))
                                 yield from unread
                                 self.check_current()
+                        if loans is not None and (keep := loans.end_command()) is not None:
+                            self._guarded(self._session.send, keep)
                         self._guarded(self._session.send, Published(DONE, end - start))
         except GeneratorExit:
             if not self._superseded:
@@ -121,11 +125,17 @@ class Epoch:
             raise
         finally:
             self.left = True
+            self._end_loans()
 
     def supersede(self) -> None:
         """Another pass has begun, or the carrier is closing: give out nothing more."""
         self._superseded = True
         self._in_hand.clear()
+        self._end_loans()
+
+    def _end_loans(self) -> None:
+        if self._loans is not None:
+            self._loans.close()
 
     def check_current(self) -> None:
         if self._superseded:

@@ -200,6 +200,9 @@ class Node[In, Out]:
     """A part of its work that its writer's workers may do for it. The function returns the item itself, or what is
     to stand for it, always the same. It neither fails nor changes or keeps the item. Bytes that it makes arrive as
     an `EncodedRow`, or a frame of them as `EncodedRows`. The node must give the same result for either form."""
+    make_batch: Callable[[Iterator[Any]], Any] | None = None
+    """For a kind that gives one output for each `state_period` inputs, and is then as it was at the start: a function
+    that gives the same from an iterator over those. Its writer's workers may call it, in place of `process`."""
     node_options: Options = Options()
 
     def __init__(self, **options: Unpack[NodeOptions]) -> None:

@@ -7,9 +7,20 @@ it must hold nothing that a move would lose, and have no option that needs a pro
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from ..graph.node import SKIP, Chaining, Many, Reject, To, current_context, is_plain_transform, item_id
+from ..graph.inputs import InputPolicy
+from ..graph.node import (
+    SKIP,
+    Chaining,
+    EndOfStream,
+    Many,
+    Reject,
+    To,
+    current_context,
+    is_plain_transform,
+    item_id,
+)
 from ..graph.options import Options
 from ..graph.resources import resource
 from ..world.effects import Effects
@@ -43,6 +54,13 @@ def plan_chains(
         if not (has_one_reader and _can_lead(specs[writer], steps[writer])) or any(i.buffer for i in outlets):
             specs[number] = dataclasses.replace(spec, apart=f"{specs[writer].name!r} cannot lead it")
             continue
+        if step.node.make_batch is not None and _sets_only(step.node.node_options, ("name", "borrow")):
+            specs[number] = spec = dataclasses.replace(spec, lends_batching=spec.cycle is None)
+            for earlier_one in [writer, *_leaders(specs, writer)]:
+                is_one_for_one = _is_one_for_one(
+                    specs[earlier_one], steps[earlier_one], effects_of(earlier_one)
+                )
+                specs[earlier_one] = dataclasses.replace(specs[earlier_one], is_one_for_one=is_one_for_one)
         if Chaining.FOLLOWS not in step.node.chaining or spec.stateful or spec.concurrent:
             specs[number] = dataclasses.replace(spec, apart="it is no plain Map or Filter")
             continue
@@ -53,6 +71,21 @@ def plan_chains(
         else:
             specs[writer], specs[number], segments[number] = lead, follower, [*earlier, effects_of(number)]
     return tuple(specs)
+
+
+def _leaders(specs: Sequence[Spec], number: int) -> Iterator[int]:
+    """The nodes before this one in its segment."""
+    while specs[number].follows:
+        yield (number := specs[number].inlets[0].stage)
+
+
+def _is_one_for_one(spec: Spec, step: Step, effects: Effects) -> bool:
+    return (
+        Chaining.ONE_FOR_ONE in step.node.chaining
+        and not effects.reaches(SKIP, To, Many, Reject, EndOfStream)
+        and (spec.options.on_error, spec.options.retries, len(spec.inlets)) == ("raise", 0, 1)
+        and type(spec.policy) is InputPolicy
+    )
 
 
 def _can_encode(spec: Spec, step: Step) -> bool:

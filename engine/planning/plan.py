@@ -62,6 +62,10 @@ class Spec:
     """It is a follower whose outputs share nothing mutable with anything but its inputs."""
     expands: bool = False
     """It is the first of a segment, and may give many outputs for one input."""
+    is_one_for_one: bool = False
+    """It comes before a node that `lends_batching`, and gives exactly one output for each input, in one try."""
+    lends_batching: bool = False
+    """The workers of its writer may make its batches."""
 
     def label(self, replica: int) -> str:
         return (f"worker {replica} of " if self.options.replicas > 1 else "") + f"node {self.name!r}"
@@ -97,6 +101,13 @@ class Plan:
             if spec.follows and spec.inlets[0].stage == chain[-1]:
                 chain.append(number)
         return chain[1:]
+
+    def batcher(self, stage: int) -> int:
+        """The node after this one's segment, which `lends_batching`."""
+        last = [stage, *self.followers(stage)][-1]
+        return next(
+            n for n, spec in enumerate(self.specs) if spec.lends_batching and spec.inlets[0].stage == last
+        )
 
     def segments(self) -> list[list[int]]:
         """The longest runs of nodes that could be one chain."""

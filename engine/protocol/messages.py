@@ -85,6 +85,8 @@ class Followers(NamedTuple):
     is_read: bool = True
     """Whether anybody reads the outputs of the last one."""
     doomed: Doomed | None = None
+    batch_size: int = 0
+    """If the outputs are to be made into the next node's batches, of how many. Progress then counts whole ones."""
 
 
 class Cost(NamedTuple):
@@ -218,6 +220,15 @@ class Pause(NamedTuple):
     """From the caller: its loop was left, so start no more work."""
 
 
+class Keep(NamedTuple):
+    """From the caller, whose loop owns arrays that lie in its commands' frames. It numbers those commands itself."""
+
+    number: int | None
+    """If the frames of the oldest command must outlast its answer, the number of that command."""
+    returned: list[int]
+    """The commands whose frames need no longer be kept."""
+
+
 class Commit(NamedTuple):
     """From the caller: the last cut is on disk."""
 
@@ -268,5 +279,5 @@ KINDS: tuple[type[tuple[Any, ...]], ...] = (
     GaveBack,
     Broken,
 )
-KINDS += (Repeated, Begin, Pause, Commit, Began, CaughtUp, Skipped, Restarted, Drained, Ended, Closed)
+KINDS += (Repeated, Begin, Pause, Keep, Commit, Began, CaughtUp, Skipped, Restarted, Drained, Ended, Closed)
 Message = tuple[Any, ...]

@@ -60,6 +60,8 @@ class Chains:
         for segment in self.segments:
             links = {number for number in self.links.intersection(segment) if stages[number].is_empty}
             self._link(segment, links, stages)
+        for number in set(range(len(self._specs))).difference(*self.segments):
+            self._lead(number, stages)
 
     def review(self, stages: Sequence[Stage]) -> None:
         """Hold back each segment whose links are to change, and change them once it is empty."""
@@ -97,12 +99,19 @@ class Chains:
         self.links = self.links.difference(segment) | links
         self._find_members()
         for number in segment:
-            head, *followers = self.members[number]
-            stages[number].lead([stages[n] for n in followers] if number == head else [])
+            self._lead(number, stages)
             if self.members[number] != before[number]:
                 stages[number].sizer.start_over()
                 self._staff(number)
                 self._wake(number)
+
+    def _lead(self, number: int, stages: Sequence[Stage]) -> None:
+        chain = [number] if number in self.links else self.members[number]
+        batcher = None
+        if number not in self.links and all(self._specs[n].is_one_for_one for n in chain):
+            readers = (stages[edge.reader] for edge in stages[chain[-1]].outlets)
+            batcher = next((reader for reader in readers if reader.spec.lends_batching), None)
+        stages[number].lead([stages[n] for n in chain[1:]], batcher)
 
     def _staff(self, number: int) -> None:
         replicas = self._replicas[number]

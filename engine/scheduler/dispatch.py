@@ -44,8 +44,12 @@ class Dispatcher:
 
     def lead_to(self, tail: Inputs, depth: int) -> None:
         """From now on tasks include so many followers, and the last one's readers decide how many are wanted."""
-        self._outlets, self._is_end = tail.outlets, tail.spec.is_end
+        self.serve(tail)
         self._followers = Followers(depth, is_read=bool(tail.outlets)) if depth else None
+
+    def serve(self, writer: Inputs) -> None:
+        """From now on the readers of this node decide how many tasks are wanted."""
+        self._outlets, self._is_end = writer.outlets, writer.spec.is_end
 
     @property
     def overdraws(self) -> bool:

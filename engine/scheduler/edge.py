@@ -31,6 +31,8 @@ class Edge:
         """Its writer needs to hear of each processed item."""
         self.demand = workers
         """How many items the reader would like to have waiting."""
+        self.least = 0
+        """How many it would like however they are cut, since it takes them by whole batches."""
         self._most_ranges = 2 * workers + 1
         self.ended = False
         self.error: Error | None = None
@@ -42,7 +44,10 @@ class Edge:
     def hungry(self) -> bool:
         if self.buffer is not None or self.in_cycle:
             return not self.cancelled
-        return self.queued < self.demand and len(self.ranges) < self._most_ranges and not self.cancelled
+        wants = self.queued < self.least or (
+            self.queued < self.demand and len(self.ranges) < self._most_ranges
+        )
+        return wants and not self.cancelled
 
     @property
     def room(self) -> int:

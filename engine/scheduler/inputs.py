@@ -5,7 +5,7 @@ import copy
 import sys
 from collections.abc import Callable
 
-from ..graph.inputs import End
+from ..graph.inputs import End, Pick
 from ..planning.plan import Spec
 from ..protocol.messages import WORK
 from .edge import Edge
@@ -63,14 +63,15 @@ class Inputs:
         """Whether no input will ever come. Every call of `take` comes after one of this."""
         return End() if self.closed or self.position == self.spec.limit else self.policy.end()
 
-    def take(self, most: int) -> tuple[Task, Claims] | None:
-        if (pick := self.policy.pick(most)) is None:
+    def take(self, most: int, batch_size: int = 0) -> tuple[Task, Claims] | None:
+        """With a `batch_size`, the task makes batches, and takes exactly `most` items."""
+        if (pick := Pick(most, [(0, most)]) if batch_size else self.policy.pick(most)) is None:
             return None
         claims = [(self.edges[number], count) for number, count in pick.shares]
         columns = [edge.take(count) for edge, count in claims]
         if pick.turns is not None:
             columns = [ItemRange.interleave(columns, pick.turns)]
-        task = Task(WORK, self.position, pick.size, columns, event=pick.event)
+        task = Task(WORK, self.position, pick.size, columns, event=pick.event, batch_size=batch_size)
         if self.spec.keyed:
             assert self.edges[0].key_slot is not None
             task.groups = columns[0].groups(self.edges[0].key_slot)

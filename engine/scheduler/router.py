@@ -28,6 +28,7 @@ from ..protocol.messages import (
     Ended,
     EpochStart,
     GaveBack,
+    Keep,
     Message,
     Pause,
     Published,
@@ -93,6 +94,8 @@ class Router:
         self._begin = Begin(0, plan.job.id, epoch, seed, False, None)
         self._letters: list[dict[str, Any]] = []
         self._uncommitted: list[list[ItemRange]] = []
+        self._lent: dict[int, list[ItemRange]] = {}
+        """What holds the frames in which the caller owns arrays. It detaches those before it leaves the epoch."""
         self.broken: Error | None = None
         self.running = False
         self._drained = self._cut_is_final = self._committed = False
@@ -163,6 +166,11 @@ class Router:
             self.break_down(message.failure)
         elif type(message) is Begin:
             self._begin_epoch(message)
+        elif type(message) is Keep:
+            if message.number is not None:
+                self._lent[message.number] = replace_held((), replica.commands[0].columns)
+            for number in message.returned:
+                replace_held(self._lent.pop(number), ())
         elif type(message) is Pause:
             self.paused = True
         elif type(message) is Commit:
@@ -174,6 +182,8 @@ class Router:
         for stage in self.stages:
             stage.cancel()
         self.caller.drop_commands()
+        while self._lent:
+            replace_held(self._lent.popitem()[1], ())
 
     def break_down(self, error: Error) -> None:
         """No epoch can run any more."""
@@ -190,6 +200,8 @@ class Router:
                 if stage in self.chains.links:  # its head does its work
                     self.wake(self.chains.head_of(stage))
                 if stage < len(self.stages):
+                    if self._specs[stage].lends_batching:
+                        self.wake(self._specs[stage].inlets[0].stage)
                     self.stages[stage].advance()
                     if (number := self.stages[stage].spec.cycle) is not None:
                         self._cycles[number].review(self.stages)

@@ -33,6 +33,7 @@ from ..protocol.messages import (
     Published,
 )
 from ..transport.keys import KEY_GROUPS
+from .batching import Batching
 from .dispatch import Dispatcher
 from .edge import Error
 from .inputs import Inputs
@@ -110,10 +111,13 @@ class Stage:
         """The stages that its tasks include."""
         self.is_draining = False
         """It takes no new input, so that its segment empties."""
+        self._batching: Batching | None = None
 
-    def lead(self, followers: list[Stage]) -> None:
+    def lead(self, followers: list[Stage], batcher: Stage | None) -> None:
+        """Only while no task is open. Its tasks may make the batches of `batcher`."""
         self.followers = followers
         self._dispatcher.lead_to(self.tail.inputs, len(followers))
+        self._batching = batcher and Batching(self.inputs, self.sizer, batcher, self.replicas[0].window_bytes)
 
     @property
     def tail(self) -> Stage:
@@ -123,6 +127,14 @@ class Stage:
     @property
     def is_empty(self) -> bool:
         return not (self.open or self.backlog or any(edge.ranges for edge in self.inputs.edges))
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether it has passed on the outputs of all that it was sent, and can take more."""
+        is_waiting = (
+            self.backlog or self.inputs.has_open_work or any(edge.ranges for edge in self.inputs.edges)
+        )
+        return self.phase == READING and self.error is None and not is_waiting
 
     def brief(self, replica: Replica) -> None:
         """Give a new interceptor, or one that enters this epoch, all that it has to do."""
@@ -313,21 +325,28 @@ class Stage:
     def _drain(self, task: Task) -> Subtask | None:
         if task.kind != SNAPSHOT:
             for output in task.drain():
-                self._emit(output)
+                self._emit(output, task.batch_size)
                 if self.error is not None:
                     return None
         return task.ending()
 
-    def _emit(self, output: Output) -> None:
+    def _emit(self, output: Output, batch_size: int) -> None:
         dropped = output.dropped or [0] * (len(self.followers) + 1)
         count = len(output.item_range) - len(output.letters) + sum(dropped)
+        count *= batch_size or 1
         self.counts.items_out += count
         for number, follower in enumerate(self.followers, 1):
             follower.inputs.position += count
             follower.counts.items_in += count
             count -= dropped[number]
             follower.counts.items_out += count
-        for edge in self.tail.outlets:
+        writer = self.tail
+        if batch_size and self._batching is not None:
+            writer = self._batching.batcher
+            writer.inputs.position += count
+            writer.counts.items_in += count
+            writer.counts.items_out += count // batch_size
+        for edge in writer.outlets:
             if (item_range := output.on_port(edge.port)) is None:
                 continue
             if edge.ended:
@@ -401,7 +420,12 @@ class Stage:
             ):
                 return
             most = self._dispatcher.task_size(replica, self.inputs.position)
-            if most <= 0 or (taken := inputs.take(min(most, until_snapshot or most))) is None:
+            batch_size = 0
+            if (batching := self._batching) is not None:
+                most = batching.task_size(most)
+                batch_size = batching.size if batching.is_on and inputs.edges[0].queued else 0
+                self._dispatcher.serve((batching.batcher if batching.is_on else self.tail).inputs)
+            if most <= 0 or (taken := inputs.take(min(most, until_snapshot or most), batch_size)) is None:
                 return
             task, claims = taken
             self._assign(task, replica, claims)

@@ -38,6 +38,7 @@ class WorkStealing:
             if self.tasks and not replica.commands and replica.is_available:
                 task = self.tasks[0]
                 size = self._sizer.limit(1, task.size, len(self._replicas))
+                size += -size % (task.batch_size or 1)
                 if size < task.size and not task.subtasks[0].given_before:
                     self.tasks[0] = self._divide(task, size)
                 else:

@@ -74,6 +74,7 @@ class Subtask:
     claims: Claims = ()
     begin: EpochStart | None = None
     event: tuple[int, int] | None = None
+    batch_size: int = 0
 
     progress: Progress = _UNBEGUN
     given_before: bool = False
@@ -89,6 +90,8 @@ class Subtask:
     """Nobody wants its outputs any more."""
 
     def command(self, careful: bool, give_backs: int, followers: Followers | None) -> Command:
+        if self.batch_size:
+            followers = (followers or Followers())._replace(batch_size=self.batch_size)
         return Command(
             self.kind,
             tuple([column.selection() for column in self.columns]),
@@ -143,6 +146,8 @@ class Task:
     progress: Progress = _UNBEGUN
     """How far its outputs have been passed on."""
     event: tuple[int, int] | None = None
+    batch_size: int = 0
+    """If its outputs are the next node's batches, of how many inputs."""
     subtasks: list[Subtask] = field(default_factory=list)
     input_bytes: int = 0
     skipped_before: Sequence[int] = ()
@@ -170,6 +175,7 @@ class Task:
                 self.kind, replica, self.columns, self.start, self.size, claims=claims, progress=self.progress
             )
             subtask.event, subtask.given_before = self.event, self.progress != _UNBEGUN
+            subtask.batch_size = self.batch_size
             self.subtasks = [subtask]
         else:
             self._split(workers)
@@ -197,7 +203,7 @@ class Task:
         rest = Task(
             self.kind, self.start + size, self.size - size, [column[size:] for column in self.columns]
         )
-        rest.event = self.event
+        rest.event, rest.batch_size = self.event, self.batch_size
         rest.share_out(NOBODY, 1, subtask.claims)
         rest.input_bytes = self.input_bytes * rest.size // self.size
         self.input_bytes -= rest.input_bytes

@@ -33,6 +33,7 @@ class Arena:
     def __init__(self, fd: int | None = None) -> None:
         self.fd = system.anonymous_file("headrace", _REGIONS * _REGION_BYTES) if fd is None else fd
         self._views: dict[int, memoryview] = {}
+        self._private: set[object] = set()
 
     def view(self, region: int, offset: int, size: int) -> memoryview:
         end = offset + size
@@ -41,6 +42,12 @@ class Arena:
             length = max(_FIRST_MAPPING_BYTES, 2 << end.bit_length())
             mapped = self._views[region] = system.map_shared(self.fd, region * _REGION_BYTES, length)
         return mapped[offset:end]
+
+    def make_private(self, region: int, view: memoryview) -> None:
+        """From now on, what is written through the mapping that has this view stays in this process."""
+        if view.obj not in self._private:
+            system.remap_private(view.obj, self.fd, region * _REGION_BYTES)
+            self._private.add(view.obj)
 
     def heartbeat(self, index: int) -> Heartbeat:
         return self.view(0, index * _ALIGNMENT, 24).cast("q")

@@ -9,6 +9,7 @@ A frame is one pickle of `Contents`, whose list has an entry for each item. An i
 Large buffers lie in blocks beside the frame, which a cell or record names. They are copied once on the way in, and once
 on the way out unless the reader borrows them. A table of them follows the pickle, so that `blocks_of` can tell where a
 frame's items lie without loading them: (item, offset, size) for each block, and their number, all as 64-bit integers.
+The last byte of that number is 1 if the writer can still see some block, so that no reader may change any.
 
 For a keyed reader the pickle is of `Parts`, so that each replica loads only its own items. A frame of nothing but
 encoded rows has no pickle: the rows, the end of each and their number as 64-bit integers, and the letter R.
@@ -18,6 +19,7 @@ Saved state holds frames of the form `(items, ())`, made by `plain_frame`.
 
 import pickle
 import struct
+import sys
 import threading
 from collections.abc import Iterable
 from typing import Any
@@ -71,6 +73,10 @@ def plain_frame(classes: Classes, items: list[Any]) -> bytes:
 
 
 def has_blocks(frame: memoryview) -> bool:
+    return frame[-1] <= 1
+
+
+def may_be_owned(frame: memoryview) -> bool:
     return frame[-1] == 0
 
 
@@ -86,9 +92,14 @@ def blocks_of(frame: memoryview, items: Indices | range) -> list[Block]:
     """The blocks that these items of the frame need beside it."""
     if not has_blocks(frame):
         return []
-    rows = int.from_bytes(frame[-8:], "little")
+    rows = int.from_bytes(frame[-8:-1], "little")
     table = np.frombuffer(frame[-8 - 24 * rows : -8], "<i8").reshape(rows, 3)
     return table[np.isin(table[:, 0], items), 1:].tolist()  # type: ignore[no-any-return]
+
+
+def _is_seen(holding: Holding) -> bool:
+    """Whether anything but this holding refers to an array from `empty`."""
+    return holding[1] is not None and sys.getrefcount(holding[1]) > 2  # the holding's, and the argument's
 
 
 class _BlockPickler(Pickler):
@@ -173,7 +184,8 @@ class Encoder:
         for item, (block, _) in held:
             table += item, *block
         if held:
-            data += struct.pack(f"<{len(table) + 1}q", *table, len(held))
+            is_seen = any(_is_seen(holding) for _, holding in held)
+            data += struct.pack(f"<{len(table) + 1}q", *table, len(held) | is_seen << 56)
         return self._store(data, len(data) + sum(table[2::3]), [holding for _, holding in held])
 
     def write_rows(self, rows: list[bytes]) -> tuple[int, int, int]:

@@ -13,9 +13,9 @@ from ..pickling.encoded import EncodedRows
 from ..protocol.selections import FrameRef, Indices, Selection
 from .arena import Arena, Block
 from .atoms import LARGE_BYTES
-from .codec import ARRAY, BYTES, Contents, Parts, Record, encoded_rows, has_blocks
+from .codec import ARRAY, BYTES, Contents, Parts, Record, encoded_rows, has_blocks, may_be_owned
+from .loans import LEAST_BYTES, Loans
 from .shapes import ATOM, compiled
-from .spares import LEAST_BYTES, Spares
 
 ITEMS_AT_ONCE = 256
 """To make more before they are used would overflow the CPU's cache, and keep the garbage collector busy."""
@@ -35,7 +35,7 @@ class _Source:
     arena: Arena
     region: int
     classes: Classes
-    spares: Spares | None
+    loans: Loans | None
     borrow: bool
 
     def unpickle(self, record: Record) -> Any:
@@ -52,7 +52,7 @@ class _Source:
     def array(self, where: Block | bytes, shape: tuple[int, ...], dtype: Any, order: Any = "C") -> Any:
         if isinstance(where, bytes):
             buffer: bytes | memoryview = where
-        elif where[1] >= LEAST_BYTES and self.spares is not None:
+        elif where[1] >= LEAST_BYTES and self.loans is not None:
             return np.ndarray(shape, dtype, self._buffer(where), 0, None, order)
         else:
             buffer = self.arena.view(self.region, *where).toreadonly()
@@ -60,10 +60,14 @@ class _Source:
         return array if self.borrow and array.nbytes >= LARGE_BYTES else array.copy(order)
 
     def _buffer(self, block: Block) -> npt.NDArray[np.uint8]:
+        if (
+            self.loans
+            and block[1] >= LEAST_BYTES
+            and (owner := self.loans.lend(self.region, block)) is not None
+        ):
+            return owner
         view = np.frombuffer(self.arena.view(self.region, *block).toreadonly(), np.uint8)
-        if self.borrow:
-            return view
-        return view.copy() if self.spares is None or block[1] < LEAST_BYTES else self.spares.copy(view)
+        return view if self.borrow else view.copy()
 
 
 @dataclass(slots=True)
@@ -184,10 +188,11 @@ def _gives_views(sequence: object) -> bool:
 class Decoder:
     """Reads the items of a task. They are made one at a time, so that each is used while it is in the CPU's cache."""
 
-    def __init__(self, arena: Arena, classes: Classes, spares: Spares | None = None) -> None:
+    def __init__(self, arena: Arena, classes: Classes, loans: Loans | None = None) -> None:
+        """With `loans`, the items own their large blocks, so no other reader may need those."""
         self._arena = arena
         self._classes = classes
-        self._spares = spares
+        self._loans = loans
         self._partly_read: dict[int, tuple[_Frame | _DividedFrame, int]] = {}
 
     def read(self, columns: Sequence[Selection], borrow: bool = False, first: int = 0) -> Iterator[Any]:
@@ -238,12 +243,14 @@ class Decoder:
         serial, region, offset, length = frame
         # One loading serves several tasks, but gives out each item only once: its receiver may change it.
         loaded, unread_from = self._partly_read.pop(serial, (None, 0))
+        data = self._arena.view(region, offset, length)
         if loaded is None or index[0] < unread_from:
-            data = self._arena.view(region, offset, length)
             rows = encoded_rows(data)
             contents = self._classes.loads(data) if rows is None else (list(rows), ())
             loaded = _frame_of(contents, has_blocks(data), self._classes)
         if index[-1] + 1 < loaded.size:
             self._partly_read[serial] = loaded, index[-1] + 1
-        source = _Source(self._arena, region, self._classes, self._spares, borrow)
+        source = _Source(
+            self._arena, region, self._classes, self._loans if may_be_owned(data) else None, borrow
+        )
         return loaded.items(index, source), loaded.one_by_one

@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from ..errors import GraphError
 from ..graph.node import SIGNALS, SKIP, Context, Many, To, items_of
 from ..pickling import Classes
 from ..planning.plan import Plan, Step
@@ -12,6 +13,7 @@ from ..protocol.failure import Failure
 from ..protocol.heartbeat import POSITION, STEP, Heartbeat
 from ..protocol.messages import Command, Doomed, Followers
 from ..transport.ownership import Ownership
+from .batching import NOT_ONE_FOR_ONE, batches
 from .encoding import encoded
 from .generators import part_ways, seed_from
 from .loop import Loop, write_loop
@@ -49,6 +51,7 @@ class OperatorChain:
         self._followers, self._ownership = _UNCHAINED, Ownership(classes)
         self._loops: dict[tuple[bool, ...], Loop] = {}
         self._commands = 0
+        self._batcher: Step | None = None
         self.in_hand: list[Any] = []
         """After a follower has failed, its input."""
         ctx.at_work = lambda: self.at_work
@@ -58,12 +61,21 @@ class OperatorChain:
         """The context of the node that is running, or that has just failed."""
         return self._members[self._heartbeat[STEP]].ctx
 
+    @property
+    def batcher_name(self) -> str:
+        return self._plan.specs[self._plan.batcher(self._stages[0])].name
+
+    @property
+    def _writer(self) -> Step:
+        """The step whose readers get the outputs."""
+        return self._batcher if self._batcher and self._followers.batch_size else self._members[-1].step
+
     def follow(self, command: Command, life: int, passes: tuple[type[BaseException], ...]) -> Failure | None:
         """Load or drop followers until they are those that the command asks for, or one fails to load."""
         self._heartbeat[STEP] = 0
-        if len(self._stages) == 1:
-            return None
         self._followers = followers = command.followers or _UNCHAINED
+        if len(self._stages) == 1 and not (followers.batch_size or self._batcher):
+            return None
         if followers.depth + 1 != len(self._members):
             self.shorten(followers.depth)
         for stage in self._stages[len(self._members) : followers.depth + 1]:
@@ -78,7 +90,9 @@ class OperatorChain:
         head = self._members[0].ctx
         for _, ctx in self._members[1:]:
             ctx.epoch, ctx.seed = head.epoch, head.seed
-        self._outbox.builder.write_for(self._members[-1].step)
+        if followers.batch_size and self._batcher is None:
+            self._batcher = self._load(self._plan.batcher(self._stages[0]))
+        self._outbox.builder.write_for(self._writer)
         return None
 
     def shorten(self, depth: int) -> None:
@@ -91,24 +105,30 @@ class OperatorChain:
 
     def through(self, outputs: Iterable[Any], careful: bool) -> Iterable[Any]:
         """Return what becomes of the head's outputs. If `careful`, publish all there is before each of them."""
-        step, ctx = self._members[-1]
-        outputs = self._through_followers(outputs, careful) if self._followers.depth else outputs
-        return outputs if step.encoder is None else encoded(step.encoder, ctx.ports[0], outputs)
+        writer, size = self._writer, self._followers.batch_size
+        if self._followers.depth or size:
+            outputs = self._through_followers(outputs, careful)
+            if size and writer.node.make_batch is not None:
+                outputs = batches(writer.node.make_batch, size, outputs, lambda: self._outbox.done)
+        return outputs if writer.encoder is None else encoded(writer.encoder, writer.node.outputs[0], outputs)
 
-    def _through_followers(self, outputs: Iterable[Any], careful: bool) -> Iterable[Any]:
+    def _through_followers(self, outputs: Iterable[Any], careful: bool) -> Generator[Any]:
         outbox, followers = self._outbox, self._followers
         self._commands += 1
-        form = followers.is_read, outbox.stopwatch.is_timing, self._commands > _FIRST_COMMANDS and not careful
+        trusts = self._commands > _FIRST_COMMANDS and not careful
+        form = followers.is_read, outbox.stopwatch.is_timing, followers.batch_size > 0, trusts
         if form not in self._loops and followers.doomed is None:
             self._loops[form] = self._write_loop(*form)
         loop = self._loops[form] if followers.doomed is None else self._write_loop(*form)
 
-        def run(items: Iterable[Any]) -> Iterator[Any]:
+        def run(items: Iterable[Any]) -> Generator[Any]:
             if outbox.is_replaying or careful:
                 items = self._guarded(items, careful)
             return loop(items, *arguments)
 
         def spread(output: Any) -> Iterable[Any]:
+            if followers.batch_size:
+                raise GraphError(NOT_ONE_FOR_ONE)
             is_item = type(output) is Many or (type(output) is To and output.port in self.at_work.ports)
             return run(items_of([output])) if is_item else (output,)
 
@@ -117,12 +137,12 @@ class OperatorChain:
         arguments = outbox.builder.items, outbox.ends, outbox.drops.append, spread, self.in_hand, timers
         return run(outputs)
 
-    def _write_loop(self, is_read: bool, is_timed: bool, trusts: bool) -> Loop:
+    def _write_loop(self, is_read: bool, is_timed: bool, is_kept: bool, trusts: bool) -> Loop:
         calls = [step.node.apply for step, _ in self._members[1:]]  # type: ignore[attr-defined]
         if (doomed := self._followers.doomed) is not None:
             calls[doomed.step - 1] = functools.partial(self._fail_on, doomed, calls[doomed.step - 1])
         are_closed = [trusts and self._plan.specs[n].is_closed for n in self._stages[1 : len(self._members)]]
-        return write_loop(calls, are_closed, is_read, is_timed, self._heartbeat, self._ownership)
+        return write_loop(calls, are_closed, is_read, is_timed, is_kept, self._heartbeat, self._ownership)
 
     def _add(self, stage: int, life: int, position: int) -> None:
         head, spec = self._members[0], self._plan.specs[stage]

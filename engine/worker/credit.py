@@ -60,12 +60,15 @@ class CreditWindow:
             and not self._is_full(port)
         )
 
-    def pickle_is_full(self) -> bool:
-        return self.full_room - self.room > self.pickle_bytes * 0.9
+    def frame_is_full(self) -> bool:
+        return self.full_room - self.room > self.pickle_bytes * 0.9 or self._blocks_are_full()
 
-    def frame_is_due(self, port: int) -> bool:
+    def frame_is_due(self, port: int, may_wait: bool) -> bool:
         """After an item for this port: whether the frame should go out at once."""
-        return self._full_block_room - self.block_room >= self._frame_bytes or self._is_full(port)
+        return (self._blocks_are_full() and not may_wait) or self._is_full(port)
+
+    def _blocks_are_full(self) -> bool:
+        return self._full_block_room - self.block_room >= self._frame_bytes
 
     def _is_full(self, port: int) -> bool:
         limits = self._credit.items

@@ -7,7 +7,7 @@ its error is traced by the variable `step`, and its crash by the careful run tha
 
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 from ..graph.operators import unroll
@@ -15,7 +15,7 @@ from ..protocol.heartbeat import STEP, Heartbeat
 from ..transport.ownership import SCALARS, Ownership
 
 Call = Callable[[Any], Any]
-Loop = Callable[..., Iterator[Any]]
+Loop = Callable[..., Generator[Any]]
 """`loop(outputs, items, ends, drop, spread, in_hand, timers)`. The three after `outputs` are the outbox's, `spread`
 deals with an output that is no item, and `in_hand` is given the item on which a step has failed."""
 
@@ -39,8 +39,7 @@ def composed(outputs, items, ends, drop, spread, in_hand, timers):
         in_hand.append(item)
         raise
 """
-_STEP = """
-            BEFORE
+_HAND_OVER = """
             if SHORTCUT: pass
             elif type(item) is dict and references(item) == ALONE:
                 for value in item.values():
@@ -51,6 +50,10 @@ _STEP = """
             else:
                 is_alone = references(item) == ALONE
                 item = ownership.take(item, is_alone)
+"""
+_STEP = """
+            BEFORE
+            HAND_OVER
             ANNOUNCE step = {n}
             CALL
             if item is SKIP:
@@ -69,15 +72,24 @@ def write_loop(
     are_closed: Sequence[bool],
     is_read: bool,
     is_timed: bool,
+    is_kept: bool,
     heartbeat: Heartbeat,
     ownership: Ownership,
 ) -> Loop:
-    """The outputs of the last call are dropped unless it `is_read`."""
+    """The outputs of the last call are dropped unless it `is_read`. If each `is_kept`, it is handed over too."""
+
+    def hand_over(place: int) -> str:
+        follows_closed = place > 0 and are_closed[place - 1]
+        return _HAND_OVER.replace(
+            "SHORTCUT", _IS_FROM_A_CLOSED_STEP if follows_closed else _IS_SCALAR
+        ).strip()
+
     delivery = "yield item" if is_read else f"drop((len(items), len(ends), {len(calls)}))"
+    if is_kept:
+        delivery = f"{hand_over(len(calls))}\n            {delivery}"
     steps = []
     for place, is_closed in enumerate(are_closed):
-        follows_closed, is_last = place > 0 and are_closed[place - 1], place == len(calls) - 1
-        step = _STEP.replace("SHORTCUT", _IS_FROM_A_CLOSED_STEP if follows_closed else _IS_SCALAR)
+        step, is_last = _STEP.replace("HAND_OVER", hand_over(place)), place == len(calls) - 1
         step = step.replace("ANNOUNCE ", "" if is_closed and not is_last else "heartbeat[STEP] = ")
         step = step.replace("BEFORE", "t0 = clock()" if is_timed else "")
         steps.append(step.replace("CALL", _TIMED_CALL if is_timed else _CALL))

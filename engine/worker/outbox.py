@@ -24,6 +24,7 @@ from ..protocol.messages import (
     RUNNING,
     Blocked,
     Credit,
+    Followers,
     Message,
     Progress,
     Published,
@@ -87,6 +88,8 @@ class Outbox:
         self.drops: list[tuple[int, int, int]] = []
         """For each output that a follower has dropped: the lengths of `builder.items` and `ends`, and its number."""
         self._done_before = self._depth = 0
+        self._batch_size = self._batched = 0
+        """If the outputs are batches: their size, and the inputs up to the end of the last one that was published."""
         self._carried = (0, 0)
         """An input, and how many of its outputs are not in the frame builder, being published or dropped."""
         self._single = self._spans_inputs = False
@@ -102,14 +105,15 @@ class Outbox:
         return self._replay is not None
 
     def start(
-        self, replay: Progress | None, first: int, single: bool, spans_inputs: bool, depth: int
+        self, replay: Progress | None, first: int, single: bool, spans_inputs: bool, followers: Followers
     ) -> None:
         """Begin a command at its input `first`. `single` says that no input has more than one output."""
-        self._done_before, self._carried, self._depth = first, (0, 0), depth
+        self._done_before, self._carried, self._depth = first, (0, 0), followers.depth
+        self._batch_size, self._batched = followers.batch_size, first
         self._single, self._spans_inputs = single, spans_inputs
         self.digest.reset(self.digest.value if self._spec.stateful and not self._spec.keyed else 0)
         self._replay = None if replay is None else self._replay_to(replay)
-        self.stopwatch.start(depth)
+        self.stopwatch.start(followers.depth)
         self._measure_room()
         self.active = True
         self.commands_started += 1
@@ -153,7 +157,7 @@ class Outbox:
             return self._emit_many(item.items, port)
         if self._replay is not None and self.is_repeated(item, port):
             return ()
-        if self._window.pickle_is_full():
+        if self._window.frame_is_full():
             self.flush()
             may_fit_now = port == 0
         else:
@@ -264,7 +268,8 @@ class Outbox:
     def _add(self, pickled: PickledItem) -> None:
         self.builder.add(pickled)
         self._window.charge(pickled.port, pickled.size, bool(pickled.holdings))
-        if self._window.frame_is_due(pickled.port):
+        # The caller can own an array from `empty` only if the step has let go of it, so that waits a moment.
+        if self._window.frame_is_due(pickled.port, any(owner is not None for _, owner in pickled.holdings)):
             self.flush()
 
     def _add_later(self, pickled: PickledItem) -> Waits:
@@ -389,6 +394,9 @@ class Outbox:
         digest = self.digest.value if self._checks and (self.digest.cumulative or extra) else None
         if self._replay is not None and self._replay.is_behind(done):
             done = extra = 0
+        elif self._batch_size:
+            self._batched += (count - first) * self._batch_size
+            done, extra = self._batched, 0
         elif extra and self._single:
             done, extra = done + 1, 0
         if written.frame is not None:

@@ -4,6 +4,7 @@ The node's outputs (`calling`) go through its followers (`chain`) into the `outb
 inputs. If the node fails on one, the runner tries that one again, skips it or gives up, and starts the loop anew.
 """
 
+import itertools
 import logging
 import time
 import types
@@ -17,7 +18,19 @@ from ..pickling import Classes
 from ..planning.plan import Spec
 from ..protocol.failure import ON_SOME_ITEM, Failure, brief
 from ..protocol.heartbeat import BEATS, POSITION, STEP, Heartbeat
-from ..protocol.messages import DONE, FAILED, FINISH, STOPPED, WORK, Command, GaveBack, Message, Published
+from ..protocol.messages import (
+    DONE,
+    FAILED,
+    FINISH,
+    STOPPED,
+    WORK,
+    Command,
+    Followers,
+    GaveBack,
+    Message,
+    Published,
+)
+from .batching import NOT_ONE_FOR_ONE, BatchError
 from .calling import NodeCalls, positions_of
 from .chain import OperatorChain
 from .concurrency import PAUSE, PAUSE_S
@@ -63,7 +76,7 @@ class Runner:
         self._one_for_one = calls.is_transform and not self._uses_hook
         """Each output that is published finishes an input."""
 
-        self.give_backs = self._size = 0
+        self.give_backs = self._size = self._batch_size = 0
         self._may_give_back = False
         self._unbegun: Iterator[int] | None = None
         self._in_caller, self._deserted = in_caller, False
@@ -74,7 +87,7 @@ class Runner:
             if self._may_give_back and self._outbox.active and self._unbegun is not None:
                 self._may_give_back = False
                 unbegun = list(self._unbegun)  # in one step, which the node's thread cannot come between
-                self._size -= len(unbegun)
+                self._size -= len(unbegun) * (self._batch_size or 1)
                 self.give_backs += 1
                 self._send(GaveBack(self._size, self._outbox.stopwatch.busy_s))
 
@@ -116,8 +129,9 @@ class Runner:
         if not (spec.stateful or self._one_for_one) and first < len(positions):
             # A stateless generator that is cut short is run again from where it was seeded.
             self._instances.seed(command.kind, positions[first])
-        depth = command.followers.depth if command.followers else 0
-        self._outbox.start(replay, first, single, spec.has_frame_hook and is_work, depth)
+        followers = command.followers or Followers()
+        self._batch_size = followers.batch_size
+        self._outbox.start(replay, first, single, spec.has_frame_hook and is_work, followers)
 
     def _work(self, command: Command, positions: Sequence[int]) -> Generator[Any]:
         outbox = self._outbox
@@ -129,10 +143,12 @@ class Runner:
             outbox.rewind()  # go over it again to find the item
         while True:
             with outbox.lock:
-                self._unbegun = unbegun = iter(positions[outbox.done : self._size])
+                self._unbegun = unbegun = iter(positions[outbox.done : self._size : self._batch_size or 1])
+                if size := self._batch_size:  # a batch that has been begun is not handed back
+                    unbegun = itertools.chain.from_iterable(range(at, at + size) for at in unbegun)
             if (error := (yield from self._try(command, self._calls.each(command, unbegun)))) is None:
                 return
-            if command.kind == FINISH:
+            if command.kind == FINISH or outbox.done == self._size:
                 raise _Over(FAILED, self._failure(error, _span(command, positions)))
             yield from self._recover(command, positions[outbox.done], error)
 
@@ -148,14 +164,22 @@ class Runner:
                 raise
             with self._outbox.lock:
                 self._may_give_back = False
+            position = self._heartbeat[POSITION]
+            if isinstance(error, BatchError) and error.__cause__ is not None:
+                where = f"on item {position - position % self._batch_size} to {position}"
+                failure = Failure.capture(error.__cause__, self._chain.batcher_name, where, self._classes)
+                raise _Over(FAILED, failure) from None
             if isinstance(error, EndOfStream):
+                if self._batch_size:
+                    raise GraphError(NOT_ONE_FOR_ONE) from None
                 if self._spec.keyed:
                     raise GraphError("a node with a key cannot end its input with EndOfStream") from None
                 self._outbox.end_inputs(self._size - self._outbox.done)
                 raise _Over(STOPPED if command.kind == WORK else DONE) from None
             if self._heartbeat[STEP]:  # a follower has no retries, and only the router knows its positions
+                where = f"on item {position}" if self._batch_size else ON_SOME_ITEM
                 shown = "".join(f": {brief(item)}" for item in self._chain.in_hand[:1])
-                raise _Over(FAILED, self._failure(error, ON_SOME_ITEM + shown)) from None
+                raise _Over(FAILED, self._failure(error, where + shown)) from None
             return error
         return None
 
