@@ -14,7 +14,8 @@ from ..protocol.failure import Failure
 from ..protocol.messages import DONE, WORK, Began, Begin, CaughtUp, Command, Ended, Message, Pause, Published
 from ..runtimes.session import Session
 from ..scheduler.edge import Error
-from ..transport.decoder import ITEMS_AT_ONCE, Decoder
+from ..transport.codec import ITEMS_AT_ONCE
+from ..transport.decoder import Decoder
 from ..transport.loans import Loans
 from .draws import CallerDraws
 from .saved import take_cut

@@ -117,7 +117,8 @@ class Stage:
         """Only while no task is open. Its tasks may make the batches of `batcher`."""
         self.followers = followers
         self._dispatcher.lead_to(self.tail.inputs, len(followers))
-        self._batching = batcher and Batching(self.inputs, self.sizer, batcher, self.replicas[0].window_bytes)
+        window_bytes = self.replicas[0].window_bytes
+        self._batching = None if batcher is None else Batching(self.inputs, self.sizer, batcher, window_bytes)
 
     @property
     def tail(self) -> Stage:

@@ -17,6 +17,7 @@ encoded rows has no pickle: the rows, the end of each and their number as 64-bit
 Saved state holds frames of the form `(items, ())`, made by `plain_frame`.
 """
 
+import itertools
 import pickle
 import struct
 import sys
@@ -34,8 +35,10 @@ from ..protocol.selections import Indices
 from .arena import Block, Heap
 from .atoms import LARGE_BYTES
 from .lending import Lender
-from .shapes import ATOM, Shape
+from .shapes import ATOM, PRIVATE, Shape
 
+ITEMS_AT_ONCE = 256
+"""To make more before they are used would overflow the CPU's cache, and keep the garbage collector busy."""
 ARRAY, BYTES, PICKLE = range(3)
 Record = bytes | tuple[Any, ...]
 """A pickled item: a small pickle that needs nothing else, or one of the forms above with its details."""
@@ -179,14 +182,25 @@ class Encoder:
         Return its offset, its length, and its size with those.
         """
         if len(contents) == 2:
-            contents = contents[0], list(map(self.classes.dumps, contents[1]))
-        data, table = self.classes.dumps(contents), list[int]()
-        for item, (block, _) in held:
-            table += item, *block
+            data = self.classes.dumps((contents[0], list(map(self._pickle_contents, contents[1]))))
+        else:
+            data = self._pickle_contents(contents)
+        table = list[int]()
+        for item, holding in held:
+            table += item, *holding[0]
         if held:
             is_seen = any(_is_seen(holding) for _, holding in held)
             data += struct.pack(f"<{len(table) + 1}q", *table, len(held) | is_seen << 56)
         return self._store(data, len(data) + sum(table[2::3]), [holding for _, holding in held])
+
+    def _pickle_contents(self, contents: Contents) -> bytes:
+        """Private items go as bulks, so that their reader need not make them all at once."""
+        entries, pickled, shape, _, _ = contents
+        if shape == PRIVATE and not pickled:
+            spans = itertools.pairwise([*range(0, len(entries), ITEMS_AT_ONCE), len(entries)])
+            bulks = [(start, stop, self.classes.dumps(entries[start:stop])) for start, stop in spans]
+            contents = [None] * len(entries), [], ATOM, [], bulks
+        return self.classes.dumps(contents)
 
     def write_rows(self, rows: list[bytes]) -> tuple[int, int, int]:
         """Store a frame of encoded rows."""

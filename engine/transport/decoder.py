@@ -13,12 +13,20 @@ from ..pickling.encoded import EncodedRows
 from ..protocol.selections import FrameRef, Indices, Selection
 from .arena import Arena, Block
 from .atoms import LARGE_BYTES
-from .codec import ARRAY, BYTES, Contents, Parts, Record, encoded_rows, has_blocks, may_be_owned
+from .codec import (
+    ARRAY,
+    BYTES,
+    ITEMS_AT_ONCE,
+    Contents,
+    Parts,
+    Record,
+    encoded_rows,
+    has_blocks,
+    may_be_owned,
+)
 from .loans import LEAST_BYTES, Loans
 from .shapes import ATOM, compiled
 
-ITEMS_AT_ONCE = 256
-"""To make more before they are used would overflow the CPU's cache, and keep the garbage collector busy."""
 _OLD_FRAMES = 4
 """Partly read frames that are kept from earlier tasks, for inputs that take turns. Most are never needed again."""
 

@@ -11,7 +11,7 @@ import numpy as np
 from ..graph.node import SIGNALS
 from ..pickling import Classes, Pickler
 from .atoms import NUMBERS, object_bytes
-from .shapes import is_record_class
+from .records import is_record_class
 
 SCALARS = NUMBERS | {str, bytes}
 _MOST_DEPTH = 16

@@ -10,18 +10,19 @@ Only names that we make up go into the code. Keys and classes reach it as values
 """
 
 import collections
-import copyreg
-import dataclasses
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
 
-from ..graph.node import SKIP
+from ..graph.node import SIGNALS, SKIP
 from .arena import Block
 from .atoms import LARGE_BYTES, NUMBERS, is_atom, object_bytes
+from .privacy import FIELD_BYTES, is_constant, private_bytes, references_to_a_variable
+from .records import is_record_class
 
 Shape = tuple[str, Any, tuple[Any, ...]]
 """A form, its detail, and the shapes of its parts:
@@ -32,21 +33,20 @@ Shape = tuple[str, Any, tuple[Any, ...]]
     dict     keys              a part for each key
     tuple    class             a part for each place
     object   dataclass         one part, its `__dict__`
+    private  None              any whole item that nothing else refers to; see `privacy`
 """
 ATOM: Shape = ("atom", int, ())
+PRIVATE: Shape = ("private", None, ())
 FLAT_DICT: Shape = ("flat", dict, ())
 
 _LARGE_CELL_BYTES = 4 << 10
 """An array in a row gets a block from this size, less than `LARGE_BYTES`, because such a block costs less to make."""
-FIELD_BYTES = 12
-"""An estimate of what a number or a reference takes in a pickle."""
 EXHAUSTED: Any = object()
 
 _MOST_PARTS = 256
 _MOST_DEPTH = 6
 _MOST_ATOMS = 64
 """A longer list is pickled faster than it is checked."""
-_PICKLING_HOOKS = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__del__"}
 
 
 class Rooms(Protocol):
@@ -65,7 +65,7 @@ def shape_for(item: Any, before: Shape) -> Shape:
     try:
         shape = _describe(item, itertools.count(), 0)
     except _Shapeless:
-        return before
+        return PRIVATE if private_bytes(item) else before
     keys_vary = _is_flat_dict(shape) and _is_flat_dict(before) and shape[1] != before[1]
     return FLAT_DICT if keys_vary else shape
 
@@ -95,20 +95,6 @@ def _describe(value: Any, counter: Iterator[int], depth: int) -> Shape:
     elif is_record_class(kind) and getattr(value, "__dict__", None):
         return "object", kind, parts([vars(value)])
     raise _Shapeless
-
-
-@functools.lru_cache(maxsize=256)
-def is_record_class(kind: type) -> bool:
-    """Whether this is a named tuple or a dataclass whose instances are nothing but their fields."""
-    if kind.__bases__ == (tuple,) and "_fields" in vars(kind):
-        return _is_plain(kind, "__dict__", "__iter__", "__len__")
-    return dataclasses.is_dataclass(kind) and _is_plain(kind, "__new__", "__slots__")
-
-
-def _is_plain(kind: type, *more_hooks: str) -> bool:
-    """Whether a pickle of an instance would hold nothing but its class and its fields."""
-    own = {name for base in kind.__mro__ if base not in (tuple, object) for name in vars(base)}
-    return own.isdisjoint({*_PICKLING_HOOKS, *more_hooks}) and kind not in copyreg.dispatch_table
 
 
 _TAKE = """
@@ -206,6 +192,14 @@ class _Code:
         form, detail, parts = shape
         if form == "atom":
             self._check_atom(value, detail)
+            return self._leaf(value)
+        if form == "private":
+            is_alone = f"{self._name(sys.getrefcount)}({value}) == {references_to_a_variable()}"
+            self._require(f"type({value}) not in {self._name(SIGNALS)}")
+            self._require(
+                f"({is_alone} or {self._name(is_constant)}({value})) and (size := {self._name(private_bytes)}({value}))"
+            )
+            self.checks.append("left -= size")
             return self._leaf(value)
         kind: Any = {"array": np.ndarray, "dict": dict}.get(form, detail)
         self._require(f"type({value}) is {self._name(kind)}")

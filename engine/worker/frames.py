@@ -17,7 +17,8 @@ from ..planning.plan import Step
 from ..protocol.messages import DEAD_LETTER
 from ..transport.arena import Block
 from ..transport.codec import Contents, Encoder, Holding, Parts
-from ..transport.shapes import ATOM, EXHAUSTED, FIELD_BYTES, Rooms, Shape, compiled
+from ..transport.privacy import FIELD_BYTES
+from ..transport.shapes import ATOM, EXHAUSTED, Rooms, Shape, compiled
 from .grouping import Groups, groups_of_item, groups_of_items, owners_of, part_of
 
 NO_ITEMS = SIGNALS | {object}
@@ -201,7 +202,7 @@ class FrameBuilder:
         def bulks(part: int) -> list[tuple[int, int, bytes]]:
             return [(start, start + bulk.size, bulk.pickles[part]) for start, bulk in self._bulks]
 
-        if self._encodes and self.shape[0] == "atom":
+        if self._encodes and self.shape[0] in ("atom", "private"):
             if not self._pickled and set(map(type, items)) == {bytes}:
                 return items
             pickled = set(self._pickled)

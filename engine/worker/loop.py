@@ -13,6 +13,7 @@ from typing import Any
 from ..graph.operators import unroll
 from ..protocol.heartbeat import STEP, Heartbeat
 from ..transport.ownership import SCALARS, Ownership
+from ..transport.privacy import references_to_a_variable
 
 Call = Callable[[Any], Any]
 Loop = Callable[..., Generator[Any]]
@@ -63,6 +64,8 @@ _STEP = """
 """
 _IS_SCALAR = "type(item) is not dict and type(item) in SCALARS"
 _IS_FROM_A_CLOSED_STEP = "type(item) in plain"
+_YIELD = "yield (item, item := None)[0]"
+"""The variable lets go first, so that the frame can find the item private."""
 _CALL = "item = call{n}(item)"
 _TIMED_CALL = "t1 = clock(); item = call{n}(item); timers[{n}].add(t0, t1, clock())"
 
@@ -84,7 +87,7 @@ def write_loop(
             "SHORTCUT", _IS_FROM_A_CLOSED_STEP if follows_closed else _IS_SCALAR
         ).strip()
 
-    delivery = "yield item" if is_read else f"drop((len(items), len(ends), {len(calls)}))"
+    delivery = _YIELD if is_read else f"drop((len(items), len(ends), {len(calls)}))"
     if is_kept:
         delivery = f"{hand_over(len(calls))}\n            {delivery}"
     steps = []
@@ -94,11 +97,6 @@ def write_loop(
         step = step.replace("BEFORE", "t0 = clock()" if is_timed else "")
         steps.append(step.replace("CALL", _TIMED_CALL if is_timed else _CALL))
     names = {"heartbeat": heartbeat, "ownership": ownership, "plain": ownership.plain}
-    names |= {"references": sys.getrefcount, "ALONE": _references_to_a_variable(), "clock": time.perf_counter}
+    names |= {"references": sys.getrefcount, "ALONE": references_to_a_variable(), "clock": time.perf_counter}
     frame = _LOOP.replace("DELIVERY", delivery)
     return unroll(frame, steps, calls, STEP=STEP, SCALARS=SCALARS, **names)  # type: ignore[no-any-return]
-
-
-def _references_to_a_variable() -> int:
-    item: list[object] = []
-    return sys.getrefcount(item)

@@ -33,7 +33,8 @@ from ..protocol.messages import (
 from ..transport.atoms import LARGE_BYTES
 from ..transport.codec import Encoder
 from ..transport.decoder import Decoder
-from ..transport.shapes import ATOM, EXHAUSTED, FIELD_BYTES, Shape, shape_for
+from ..transport.privacy import FIELD_BYTES
+from ..transport.shapes import ATOM, EXHAUSTED, PRIVATE, Shape, shape_for
 from .credit import CreditWindow
 from .frames import FrameBuilder, PickledItem, Written
 from .replay import Digest, Replay, checksum_of_output, checksums_of_frame, checksums_of_rows
@@ -75,6 +76,8 @@ class Outbox:
         self.builder = FrameBuilder(encoder, step)
         self._window = CreditWindow(window_bytes)
         self._misfits, self._next_review = 0, 1
+        self._is_irregular = False
+        """The last outputs have had no one shape."""
         self._decoder = decoder
         self.digest = Digest(cumulative=spec.stateful)
         # A stateless transform may be random: its outputs stand for their inputs, whatever they hold.
@@ -132,6 +135,7 @@ class Outbox:
             if (misfit := builder.take_rows(outputs, builder.columns, window, builder.place)) is EXHAUSTED:
                 return
             streak = streak + 1 if len(builder.items) < before + _FEW else 0
+            self._is_irregular = streak > _FEW
             yield from other(misfit)
             del misfit  # it may be large
             if streak > _FEW and window.room > 0:  # these outputs have no one shape
@@ -248,7 +252,7 @@ class Outbox:
             return False
         self._next_review += min(self._next_review, _MOST_MISFITS)
         before = self.builder.shape
-        self._expect(shape_for(misfit, before))
+        self._expect(PRIVATE if self._is_irregular and before != PRIVATE else shape_for(misfit, before))
         return self.builder.shape != before
 
     def _expect(self, shape: Shape) -> None:
