@@ -1,20 +1,20 @@
 """Committed files are converted on threads, beside the sink's work, and come into view in order."""
 
 import collections
+import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from .folder import OutputFolder
 
-_THREADS = 2
-
 
 class Publisher:
     def __init__(self, output: OutputFolder, convert: Callable[[Path, Path], None] | None) -> None:
         self._output = output
         self._convert = convert
-        self._pool = ThreadPoolExecutor(_THREADS, "headrace-sink")
+        self._threads = max(2, os.process_cpu_count() or 0)
+        self._pool = ThreadPoolExecutor(self._threads, "headrace-sink")
         self._pending: collections.deque[Future[None]] = collections.deque()
         self._begun = 0
 
@@ -29,7 +29,7 @@ class Publisher:
         for number in range(self._begun, files):
             pending.append(self._pool.submit(self._publish, epoch, number, pending[-1] if pending else None))
         self._begun = max(self._begun, files)
-        while pending and (ended or len(pending) > _THREADS or pending[0].done()):
+        while pending and (ended or len(pending) > self._threads or pending[0].done()):
             pending.popleft().result()
         if ended:
             self._output.end_epoch(epoch, files)
