@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from .batches import PackedText
 from .tables import fields_of, refuse_unknown
 
 _FAMILIES: tuple[Any, ...] = (
@@ -36,8 +37,11 @@ def arrays_of(fields: Mapping[str, Any], wanted: Any) -> list[pa.Array]:
     arrays = []
     for name, values in fields.items():
         try:
-            convert = _from_numpy if isinstance(values, np.ndarray) else _from_values
-            arrays.append(convert(values, types.get(name)))
+            if type(values) is PackedText:
+                arrays.append(_from_text(values, types.get(name)))
+            else:
+                convert = _from_numpy if isinstance(values, np.ndarray) else _from_values
+                arrays.append(convert(values, types.get(name)))
         except (pa.ArrowException, OverflowError, TypeError) as error:
             raise TypeError(f"field {name!r}: {error}") from None
     return arrays
@@ -106,6 +110,15 @@ def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
         if not same:
             raise pa.ArrowInvalid(f"a {old.type} would change as {new.type}")
     return cast
+
+
+def _from_text(text: PackedText, wanted: Any) -> pa.Array:
+    """Give what `_from_values` would, without a copy of the text."""
+    if text.is_null.all() or (wanted is not None and pa.types.is_map(wanted)):
+        return _from_numpy(text.unpack(), wanted)
+    valid = pa.py_buffer(np.packbits(~text.is_null, bitorder="little")) if text.is_null.any() else None
+    buffers = [valid, pa.py_buffer(text.values.offsets.astype(np.int32)), pa.py_buffer(text.values.data)]
+    return pa.Array.from_buffers(pa.string() if text.is_str else pa.binary(), len(text.values), buffers)
 
 
 def _from_numpy(array: np.ndarray[Any, Any], wanted: Any) -> pa.Array:

@@ -2,22 +2,29 @@
 
 Where a file ends depends on its rows alone. A frame is encoded whole, and is halved whenever that could give
 another result than going row by row: when it fails, changes the layout, or passes the end of a file.
+
+The workers of the step before may have done some of the work. A row then comes as an `EncodedRow`, and a batch in
+one of the forms in `batches`.
 """
 
 import contextlib
 import dataclasses
 import itertools
+import operator
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Unpack
 
+import numpy as np
+import numpy.typing as npt
 from isal.isal_zlib import crc32
 
 from headrace.engine import (
     Code,
     Context,
+    EncodedRow,
     EncodedRows,
     GraphError,
     Job,
@@ -30,11 +37,14 @@ from headrace.engine import (
 from headrace.storage import DISK
 
 from ..columns import Columns
+from .batches import EncodedBatch, PackedColumns
 from .folder import OutputFolder
 from .publisher import Publisher
 from .receipts import Spool
 
 FORMAT = 2
+_SEEING_ITEMS = ("encode", "encode_batch", "process", "process_frame", "batch_types")
+"""A subclass that changes one of these must get the items as they are."""
 
 
 class SinkOptions(NodeOptions, total=False):
@@ -121,13 +131,21 @@ class FileSink(Node[Any, Any]):
         return b""
 
     def convert(self, spool: Path, target: Path) -> None:
-        """Write the file `target` from a whole spool. Runs on a thread, perhaps beside another call."""
+        """Write the file `target` from a whole spool. Runs on a thread, perhaps beside other calls."""
         raise NotImplementedError
 
     @property
     def converts(self) -> bool:
         """Whether spools go through `convert`. If not, they are the files."""
         return type(self).convert is not FileSink.convert
+
+    @property
+    def input_encoder(self) -> Callable[[Any], Any] | None:  # type: ignore[override]
+        """A user's `encode` stays in the sink, since it may need what `open` made, or count on seeing every row."""
+        kind = type(self)
+        built_in = next(base for base in kind.__mro__ if base.__module__.startswith(f"{__package__}."))
+        is_alike = all(getattr(kind, name) is getattr(built_in, name) for name in _SEEING_ITEMS)
+        return self._worker_encoder() if is_alike else None
 
     @property
     def files_written(self) -> int:
@@ -156,17 +174,35 @@ class FileSink(Node[Any, Any]):
         self._publisher = Publisher(self._output, self.convert if self.converts else None)
 
     def process(self, item: Any) -> Iterator[Reject]:
-        return self._put(item, True) if isinstance(item, self.batch_types) else self._put([item], False)
+        if type(item) is EncodedRow:
+            return self._put(self._decode(EncodedRows(item, np.array([len(item)]))), False)
+        if type(item) is EncodedBatch:
+            return self._put_encoded(item)
+        is_batch = type(item) is PackedColumns or isinstance(item, self.batch_types)
+        return self._put(item if is_batch else [item], is_batch)
 
     def process_frame(self, items: Sequence[Any]) -> Iterator[Reject]:
-        if isinstance(items, EncodedRows) or not any(
-            issubclass(kind, self.batch_types) for kind in set(map(type, items))
-        ):
+        if isinstance(items, EncodedRows):
+            yield from self._put(self._decode(items), False)
+            return
+        batch_types = (EncodedBatch, PackedColumns, *self.batch_types)
+        forms = {
+            kind: "encoded" if kind is EncodedRow else "batch" if issubclass(kind, batch_types) else "row"
+            for kind in set(map(type, items))
+        }
+        if set(forms.values()) == {"row"}:
             yield from self._put(items, False)
             return
-        for are_batches, run in itertools.groupby(items, lambda item: isinstance(item, self.batch_types)):
-            for rows in run if are_batches else [list(run)]:
-                yield from self._put(rows, are_batches)
+        for form, group in itertools.groupby(items, lambda item: forms[type(item)]):
+            run = list(group)
+            if form == "encoded":
+                rows = EncodedRows(b"".join(run), np.cumsum(list(map(len, run))))
+                yield from self._put(self._decode(rows), False)
+            elif form == "row":
+                yield from self._put(run, False)
+            else:
+                for batch in run:
+                    yield from FileSink.process(self, batch)
 
     def finish(self) -> None:
         if self._failure is None and (self._tail.rows or (self._wants_a_file and not self._tail.number)):
@@ -219,8 +255,33 @@ class FileSink(Node[Any, Any]):
         self._drop_file()
         self._publisher.close()
 
+    def _worker_encoder(self) -> Callable[[Any], Any] | None:
+        """Return the format's `input_encoder`."""
+        return None
+
+    def _decode(self, rows: EncodedRows) -> Sequence[Any]:
+        """Return rows for `encode`, unless the workers' bytes are those of the file already."""
+        return rows
+
+    def _row_ends(self, data: npt.NDArray[np.uint8]) -> npt.NDArray[np.int64]:
+        """Find where each row ends in the bytes of an `EncodedBatch`."""
+        raise NotImplementedError
+
+    def _put_encoded(self, batch: EncodedBatch) -> Iterator[Reject]:
+        tail, size = self._tail, sum(map(len, batch.pieces))
+        if batch.original is not None and batch.layout != self.layout:
+            yield from self._put(batch.original.unpack(), True)
+        elif tail.rows + batch.rows <= self._most_rows and tail.size + size <= self._most_bytes:
+            self._append(Encoded(batch.pieces, size), batch.rows)
+        else:
+            data = np.concatenate(batch.pieces)
+            yield from self._put(EncodedRows(data.data, self._row_ends(data)), False)
+
     def _put(self, rows: Any, is_batch: bool) -> Iterator[Reject]:
         count = rows.num_rows if isinstance(rows, Columns) else len(rows)
+        encode: Callable[[Any], Any] = self.encode_batch if is_batch else self.encode
+        if isinstance(rows, EncodedRows):
+            encode = operator.attrgetter("data")
         spans = [(0, count)] if count else []
         while spans:
             start, stop = spans.pop()
@@ -230,12 +291,13 @@ class FileSink(Node[Any, Any]):
                 span = rows if stop - start == count else _slice(rows, start, stop)
                 layout, alone, cut = self.layout, stop - start == 1, (start + stop) // 2
                 try:
-                    data = self.encode_batch(span) if is_batch else self.encode(span)
+                    data = encode(span)
                     data = data if isinstance(data, Encoded) else Encoded((data,), memoryview(data).nbytes)
                 except Exception as error:
                     if alone:
                         self.layout = layout
-                        yield Reject(span if is_batch else span[0], error)
+                        item = span if is_batch else span[0]
+                        yield Reject(item.unpack() if type(item) is PackedColumns else item, error)
                         continue
                 else:
                     if alone or (self.layout == layout and self._tail.size + data.size < self._most_bytes):

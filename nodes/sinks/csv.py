@@ -5,15 +5,17 @@ Cells are made a column at a time, so that one look at a column's types spares a
 
 import datetime
 import enum
+import functools
 import itertools
 import numbers
 import os
 import re
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Unpack
 
 import numpy as np
+import numpy.typing as npt
 import orjson
 
 from headrace.engine import GraphError
@@ -21,7 +23,8 @@ from headrace.engine import GraphError
 from ..columns import Columns
 from ..formulas import SIGNS, guard_formula
 from .base import FileSink, SinkOptions
-from .tables import fields_of, refuse_unknown, weave
+from .batches import encode_columns
+from .tables import PLAIN_ARRAYS, fields_of, refuse_unknown, weave
 
 _MARKS = ',;|\t"\r\n'
 """Text with any of these is quoted, so that a reader that guesses the delimiter is not misled."""
@@ -71,6 +74,17 @@ class WriteCsv(FileSink):
 
     def encode_batch(self, batch: Columns) -> bytes:
         return self._table(batch, batch.num_rows)
+
+    def _worker_encoder(self) -> Callable[[Any], Any]:
+        sink = WriteCsv(
+            self.folder, columns=self._given, delimiter=self._delimiter, guard_formulas=self._guards
+        )
+        return functools.partial(encode_columns, sink, True)
+
+    def _row_ends(self, data: npt.NDArray[np.uint8]) -> npt.NDArray[np.int64]:
+        """A line break ends a row unless an odd number of quotes precede it."""
+        breaks, quotes = np.flatnonzero(data == ord("\n")), np.flatnonzero(data == ord('"'))
+        return np.extract(quotes.searchsorted(breaks) % 2 == 0, breaks) + 1
 
     def _table(self, fields: Mapping[str, Any], count: int) -> bytes:
         if self.layout is None:
@@ -135,7 +149,7 @@ class WriteCsv(FileSink):
 
 def _number_dtype(values: Any) -> str | None:
     """Neighbouring arrays of numbers of one dtype are printed together."""
-    is_flat = type(values) is np.ndarray and values.ndim == 1
+    is_flat = type(values) in PLAIN_ARRAYS and values.ndim == 1
     return values.dtype.name if is_flat and values.dtype.kind in "iuf" and values.itemsize <= 8 else None
 
 

@@ -15,13 +15,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Unpack
 
 import numpy as np
+import numpy.typing as npt
 import orjson
 
-from headrace.engine import EncodedRow, EncodedRows, GraphError
+from headrace.engine import GraphError
 
 from ..columns import Columns, dataclass_values
 from .base import FileSink, SinkOptions
-from .tables import weave
+from .batches import encode_columns
+from .tables import PLAIN_ARRAYS, weave
 
 _OPTIONS = orjson.OPT_APPEND_NEWLINE | orjson.OPT_PASSTHROUGH_DATACLASS
 _FINITE = frozenset({str, int, bool, type(None)})
@@ -30,7 +32,7 @@ _LONG_LINE_BYTES = 256
 
 
 class JsonLine(NamedTuple):
-    """A row that is already encoded. Checkpoints hold these, so the class must keep its name and place."""
+    """A row that is already encoded. Older checkpoints hold these, so the class must keep its name and place."""
 
     data: bytes
 
@@ -53,21 +55,12 @@ class WriteJsonl(FileSink):
             raise GraphError(f"WriteJsonl: nan must be 'raise' or 'null', not {nan!r}")
         self._refuses_nan = nan == "raise"
 
-    @property
-    def input_encoder(self) -> Callable[[Any], Any] | None:  # type: ignore[override]
-        """A subclass may encode otherwise."""
-        return functools.partial(_as_line, self._refuses_nan) if type(self) is WriteJsonl else None
-
-    def encode(self, rows: Sequence[Any]) -> bytes | memoryview:
-        if isinstance(rows, EncodedRows):
-            return rows.data
+    def encode(self, rows: Sequence[Any]) -> bytes:
         kinds = set(map(type, rows))
-        if kinds == {EncodedRow}:
-            return b"".join(rows)
         if kinds == {JsonLine}:
             return b"".join(itertools.chain.from_iterable(rows))
-        if not kinds.isdisjoint((EncodedRow, JsonLine)):
-            runs = itertools.groupby(rows, type)
+        if JsonLine in kinds:
+            runs = itertools.groupby(rows, lambda row: type(row) is JsonLine)
             return b"".join([self.encode(list(run)) for _, run in runs])
         data = _lines(rows)
         if self._refuses_nan and b"null" in data:
@@ -80,17 +73,24 @@ class WriteJsonl(FileSink):
         for name, column in batch.items():
             line.append(("," if line else "{") + _lines([{name: 0}])[1:-3].decode())
             if column.ndim == 1 and column.dtype.kind in "biuf":
-                line.append(bytes(self.encode([column]))[1:-2].decode().split(","))
+                line.append(self.encode([column])[1:-2].decode().split(","))
             else:
                 values = _from_numpy(column) if column.dtype.kind not in "biuf" else list(column)
-                line.append(bytes(self.encode(values))[:-1].decode().split("\n"))
+                line.append(self.encode(values)[:-1].decode().split("\n"))
         return weave([*line, "}\n"], batch.num_rows)
 
+    def _worker_encoder(self) -> Callable[[Any], Any]:
+        sink = WriteJsonl(self.folder, nan="raise" if self._refuses_nan else "null")
+        return functools.partial(_encode_item, sink, self._refuses_nan)
 
-def _as_line(refuses_nan: bool, row: Any) -> Any:
-    """Encode a dict in the worker that made it. What that fails on goes to the sink as it is, and fails there."""
+    def _row_ends(self, data: npt.NDArray[np.uint8]) -> npt.NDArray[np.int64]:
+        return np.flatnonzero(data == ord("\n")) + 1
+
+
+def _encode_item(sink: WriteJsonl, refuses_nan: bool, row: Any) -> Any:
+    """Encode a dict or a batch in the worker that made it. What that fails on goes to the sink, and fails there."""
     if type(row) is not dict:
-        return row
+        return encode_columns(sink, False, row)
     try:
         # The sum is a copy without the kilobytes of spare room that each of orjson's results holds.
         data = orjson.dumps(row, _plain, orjson.OPT_PASSTHROUGH_DATACLASS) + b"\n"
@@ -148,7 +148,7 @@ def _from_numpy(value: Any) -> Any:
     if dtype.kind == "M":
         value = np.ma.filled(value, np.datetime64("NaT", "s"))
         return np.ma.array(np.datetime_as_string(value), mask=np.isnat(value)).tolist()
-    if type(value) is np.ndarray and value.ndim and value.size and dtype.kind in "biuf":
+    if type(value) in PLAIN_ARRAYS and value.ndim and value.size and dtype.kind in "biuf":
         native = np.ascontiguousarray(value, dtype.newbyteorder("="))
         return orjson.Fragment(orjson.dumps(native, option=orjson.OPT_SERIALIZE_NUMPY))
     return value.tolist()

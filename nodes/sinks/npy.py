@@ -1,20 +1,26 @@
 """`WriteNpy`: equally shaped arrays, stacked. The header is rewritten with the count when a file is full."""
 
+import functools
 import io
+import marshal
 import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Unpack
 
 import numpy as np
 import numpy.typing as npt
 from numpy.lib import format as npy
 
+from headrace.engine import EncodedRows
+
 from ..columns import Columns
 from .base import Encoded, FileSink, SinkOptions
 
 _FORM = operator.attrgetter("dtype", "shape")
 _SMALL_BYTES = 16 << 10
+_LABELLED_BYTES = 4 << 10
+"""A larger row reaches the sink without a copy, which saves more than joining the rows would."""
 
 
 class WriteNpy(FileSink):
@@ -59,7 +65,23 @@ class WriteNpy(FileSink):
             return self._stacked(batch)
         return self._bytes([_records(batch) if isinstance(batch, Columns) else _as_array(batch)])
 
+    def _worker_encoder(self) -> Callable[[Any], Any] | None:
+        """A sink that handles errors takes rows one at a time, and then has more work with a labelled one."""
+        return None if self._batched or self.node_options.handles_errors else _labelled
+
+    def _decode(self, rows: EncodedRows) -> Any:
+        """Give one array if all rows have the same label, and otherwise an array for each."""
+        data, first = np.frombuffer(rows.data, np.uint8), int(rows.ends[0])
+        dtype, shape = marshal.loads(data[:first].data)
+        if len(data) == first * len(rows):
+            table, start = data.reshape(-1, first), len(_label(dtype, shape))
+            if (table[:, :start] == table[0, :start]).all():
+                return table[:, start:].copy().view(dtype).reshape(-1, *shape)
+        return [self._decode(rows[row : row + 1])[0] for row in range(len(rows))]
+
     def _stacked(self, rows: Sequence[Any]) -> Encoded:
+        if isinstance(rows, np.ndarray):
+            return self._bytes([rows])
         kinds = set(map(type, rows))
         if len(kinds) == 1 and issubclass(type(rows[0]), float | np.number | np.bool_):
             return self._bytes([np.array(rows)])
@@ -86,6 +108,24 @@ class WriteNpy(FileSink):
                 block = _cast(block, dtype, rounding=self._dtype is not None)
             buffers.append(np.ascontiguousarray(block).reshape(-1).view(np.uint8))
         return Encoded(buffers, sum(map(len, buffers)))
+
+
+def _labelled(row: Any) -> Any:
+    """Give a small array of numbers as bytes behind its dtype and shape, from which the sink can make it again."""
+    if (
+        type(row) is np.ndarray
+        and row.ndim
+        and 0 < row.nbytes < _LABELLED_BYTES
+        and row.dtype.kind in "biufc"
+    ):
+        return _label(row.dtype, row.shape) + row.tobytes()
+    return row
+
+
+@functools.lru_cache
+def _label(dtype: npt.DTypeLike, shape: tuple[int, ...]) -> bytes:
+    """In version 2 of marshal's format, equal values give equal bytes."""
+    return marshal.dumps((np.dtype(dtype).str, shape), 2)
 
 
 def _as_array(row: Any) -> npt.NDArray[Any]:

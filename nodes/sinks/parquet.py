@@ -1,7 +1,7 @@
 """`WriteParquet`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -10,6 +10,7 @@ from headrace.engine import Context, GraphError
 from ..columns import Columns
 from ..extras import require
 from .base import Encoded, FileSink, SinkOptions
+from .batches import PackedColumns, pack_columns
 from .tables import fields_of
 
 _COMPRESSIONS = (None, "snappy", "zstd", "gzip", "lz4", "brotli")
@@ -48,14 +49,18 @@ class WriteParquet(FileSink):
     def encode(self, rows: Sequence[Any]) -> Encoded:
         return self._record(fields_of(rows, self._given and self._given.names))
 
-    def encode_batch(self, batch: Columns) -> Encoded:
-        return self._record(batch)
+    def encode_batch(self, batch: Columns | PackedColumns) -> Encoded:
+        return self._record(batch.fields if isinstance(batch, PackedColumns) else batch)
 
     def convert(self, spool: Path, target: Path) -> None:
         if spool.stat().st_size:
             self._spool.convert(spool, target, self._compression)
         else:
             self._spool.write_empty(target, self._given)
+
+    def _worker_encoder(self) -> Callable[[Any], Any]:
+        """The workers lay text out as Arrow does. To load pyarrow in each would cost more than the rest of the work."""
+        return pack_columns
 
     def _record(self, fields: Mapping[str, Any]) -> Encoded:
         encoded, self.layout = self._spool.record(fields, self._given, self.layout, self.files_written > 0)

@@ -5,7 +5,12 @@ import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from ..columns import dataclass_values, to_fields
+
+PLAIN_ARRAYS = (np.ndarray, np.memmap)
+"""An edge makes the first of the second, so both must be written alike."""
 
 
 def fields_of(rows: Sequence[Any], names: Sequence[str] | None = None) -> dict[str, list[Any]]:
