@@ -2,12 +2,15 @@
 
 Every contender starts from the same items in memory and ends with closed files, which are read back and compared.
 Headrace's figures include the edge from the source, and leave out start-up. Name formats to time only those.
+
+A second figure is the sink's share of all CPU time behind two workers, which limits the job on a large machine.
 """
 
 import csv
 import functools
 import importlib.util
 import json
+import statistics
 import sys
 import tempfile
 import time
@@ -17,13 +20,14 @@ from pathlib import Path
 import numpy as np
 import orjson
 import pandas as pd
+import psutil
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.json
 import pyarrow.parquet as pq
 
 from headrace.engine import Carrier
-from headrace.nodes import Columns, Source, WriteCsv, WriteJsonl, WriteNpy, WriteParquet, WriteTFRecord
+from headrace.nodes import Columns, Map, Source, WriteCsv, WriteJsonl, WriteNpy, WriteParquet, WriteTFRecord
 from headrace.nodes.tfexample.records import Records
 
 from .timing import alternate, show
@@ -141,6 +145,28 @@ def theirs(write, items, digest):
         return time.perf_counter() - began, digest([path])
 
 
+def sink_share(sink, items, repeats):
+    """Return the share of the sink's main thread, since a conversion has as many threads as there are cores."""
+
+    def cpu_s(pid):
+        caller = psutil.Process()
+        main = next(thread for thread in psutil.Process(pid).threads() if thread.id == pid)
+        everything = sum(
+            sum(process.cpu_times()[:2]) for process in (caller, *caller.children(recursive=True))
+        )
+        return np.array([main.user_time + main.system_time, everything])
+
+    made = Source(range(4 * len(items))) | Map(lambda number: items[number % len(items)], workers=2)
+    with tempfile.TemporaryDirectory() as folder, Carrier(made | sink(folder, name="sink")) as carrier:
+        carrier.run()
+        shares, (pid,) = [], carrier.pids()["sink"]
+        for _ in range(repeats):
+            before_s = cpu_s(pid)
+            carrier.run()
+            shares.append(np.divide(*(cpu_s(pid) - before_s)))
+    return statistics.median(shares)
+
+
 def compare(title, sink, items, count, digest, peers, repeats):
     contenders = {
         "Headrace": functools.partial(ours, sink, items, digest, False),
@@ -148,6 +174,7 @@ def compare(title, sink, items, count, digest, peers, repeats):
         **{name: functools.partial(theirs, write, items, digest) for name, write in peers.items()},
     }
     show(title, "rows/s", {name: count / seconds for name, seconds in alternate(contenders, repeats).items()})
+    print(f"  behind two workers, the sink has {sink_share(sink, items, repeats):.0%} of the CPU time")
 
 
 def cases():
