@@ -49,6 +49,7 @@ from .observing.stats import NodeStats, Report
 from .pickling.content import checksum
 from .pickling.encoded import EncodedRow, EncodedRows
 from .request_ids import RecentRequestIds, unique_request_id
+from .system import usable_cpus
 from .transport.codec import share
 from .transport.lending import empty
 from .worker.generators import seed_generators, set_generators_aside
@@ -120,6 +121,7 @@ __all__ = [
     "share",
     "state_holders",
     "unique_request_id",
+    "usable_cpus",
     "values_read",
 ]
 

@@ -179,7 +179,7 @@ class Folding[In, Out](Calling[In, Out]):
 
     def open(self, ctx: Context) -> None:
         super().open(ctx)
-        self._key = self.node_options.key
+        self._key = ctx.key or self.node_options.key
 
     def given(self) -> Mapping[str, object]:
         return {**super().given(), "the initial state": self._initial}

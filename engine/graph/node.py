@@ -131,6 +131,8 @@ class Context:
     read_past: Callable[[Iterable[object], int], None] = field(default=lambda *_: None, repr=False)
     """For `restore` in a source that starts over: take the first so many of these outputs, which must be those that
     the snapshot covers. Raises `ReplayError` if they are fewer, or others."""
+    key: Callable[[Any], Any] | None = field(default=None, repr=False)
+    """The node's key function. For the item in hand it gives what the writer found, without calling the user's."""
     at_work: Callable[[], Context] | None = field(default=None, repr=False)
     """Gives the context of the node that is running now, of those that share this one's process."""
 

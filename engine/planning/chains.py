@@ -89,9 +89,9 @@ def _is_one_for_one(spec: Spec, step: Step, effects: Effects) -> bool:
 
 
 def _can_encode(spec: Spec, step: Step) -> bool:
-    """The content of a source's outputs is checked on every resume, whatever has become of the encoder."""
+    """One worker had better overlap with its reader. A source's outputs are checked even if the encoder has changed."""
     is_one_stream = len(spec.ports) == 1 and not spec.policy.is_conversing
-    return is_one_stream and (bool(spec.inlets) or step.node.deterministic)
+    return is_one_stream and spec.options.replicas > 1 and (bool(spec.inlets) or step.node.deterministic)
 
 
 def _can_lead(spec: Spec, step: Step) -> bool:

@@ -21,6 +21,7 @@ class Inlet:
     key_slot: int | None = None
     """Which of the writer's key functions is this reader's."""
     buffer: int | None = None
+    gets_keys: bool = False
     in_cycle: bool = False
     returns: bool = False
     """It brings back what left the reader's own first port."""
@@ -133,6 +134,8 @@ class ReaderKey(NamedTuple):
     key: Callable[[Any], Any]
     port: int
     workers: int
+    is_sent: bool
+    """The keys go with the items, since the reader needs them too and they cost more to find than to send."""
 
 
 @dataclass

@@ -1,6 +1,9 @@
 """From flows and hand-wired graphs to a checked `Plan`."""
 
 import dataclasses
+import dis
+import operator
+import types
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -43,7 +46,7 @@ def make_plan(
     names = list(_names([step.node for step in steps]))
     ports = [[] if _is_conversing(step.node) else list(step.node.outputs) for step in steps]
 
-    def connect(flow: Flow[Any], reader: str, options: Options) -> Inlet:
+    def connect(flow: Flow[Any], reader: str, options: Options, is_stateful: bool = False) -> Inlet:
         source = flow.origin()
         writer, port = numbers[id(source.vertex)], source.port
         if not source.node.outputs:
@@ -54,14 +57,16 @@ def make_plan(
             if port >= DEAD_LETTER:
                 raise GraphError(f"node {names[writer]!r} has too many readers")
         keys = steps[writer].reader_keys
-        keys += [] if options.key is None else [ReaderKey(options.key, port, options.replicas)]
+        gets_keys = is_stateful and options.key is not None and not _only_looks_up(options.key)
+        keys += [] if options.key is None else [ReaderKey(options.key, port, options.replicas, gets_keys)]
         slot = None if options.key is None else len(keys) - 1
-        return Inlet(writer, port, slot, source.buffer or options.buffer)
+        return Inlet(writer, port, slot, source.buffer or options.buffer, gets_keys)
 
     inlets = []
     for origin, name in zip(origins, names, strict=True):
         check_placed(origin.node, f"node {name!r}", len(origin.inputs))
-        inlets.append(tuple(connect(flow, name, origin.node.node_options) for flow in origin.inputs))
+        options, is_stateful = origin.node.node_options, not origin.node.stateless
+        inlets.append(tuple(connect(flow, name, options, is_stateful) for flow in origin.inputs))
     open_ends = [connect(flow, CALLER, Options()) for flow in flows if flow.origin().node.outputs]
     read = {(inlet.stage, inlet.port) for each in (*inlets, open_ends) for inlet in each}
     for member in (numbers[id(flow.origin().vertex)] for flow in members):
@@ -74,6 +79,13 @@ def make_plan(
         )
     specs = plan_chains(specs, steps, open_ends, initializer) if chain else specs
     return Plan(specs, tuple(open_ends), job, _window_bytes(specs, memory), max_errors), steps
+
+
+def _only_looks_up(key: object) -> bool:
+    """Whether the key function calls nothing, so that it is cheaper to run it again than to send its result."""
+    if type(key) is types.FunctionType:
+        return not any(each.opname.startswith("CALL") for each in dis.get_instructions(key))
+    return isinstance(key, operator.itemgetter | operator.attrgetter)
 
 
 def _is_conversing(node: Node[Any, Any]) -> bool:

@@ -93,7 +93,10 @@ def _keep_hashed_keys_together(step: Step) -> None:
     """The caller hashes text otherwise than the workers do. So where it would find such keys, one worker gets all."""
     for slot, reader in enumerate(step.reader_keys):
         if Reach([reader.key]).uses_hash:
-            step.reader_keys[slot], step.joins_keys = reader._replace(key=lambda item: None), True
+            step.reader_keys[slot], step.joins_keys = (
+                reader._replace(key=lambda item: None, is_sent=False),
+                True,
+            )
 
 
 def _check(inline: bool, name: str, address: str | None) -> None:

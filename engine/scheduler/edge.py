@@ -3,8 +3,6 @@
 import collections
 import itertools
 
-import numpy as np
-
 from ..planning.plan import Inlet
 from ..protocol.failure import Failure
 from .ranges import ItemRange
@@ -93,9 +91,7 @@ class Edge:
                 taken[-1] = item_range[:count]
                 self.ranges.appendleft(item_range[count:])
             count -= len(taken[-1])
-        if len(taken) == 1:
-            return taken[0]
-        return ItemRange.interleave(taken, np.repeat(np.arange(len(taken)), list(map(len, taken))))
+        return ItemRange.join(taken)
 
     def cancel(self) -> None:
         self.cancelled, self.queued = True, 0

@@ -75,12 +75,14 @@ class Frame:
 class ItemRange:
     """Consecutive items of a stream. Within each frame their indices rise."""
 
-    __slots__ = ("frames", "index", "which")
+    __slots__ = ("_counts", "frames", "index", "which")
 
     def __init__(self, frames: tuple[Frame, ...], which: Indices | None, index: Indices | range) -> None:
         self.frames = frames
         self.which = which
         self.index = index
+        self._counts: list[int] | None = None
+        """How many of its items each frame has."""
 
     @classmethod
     def of(cls, frame: Frame) -> ItemRange:
@@ -91,21 +93,35 @@ class ItemRange:
         """All items of `ranges`, where `turns` gives for each place the number of the range that fills it."""
         if len(ranges) == 1:
             return ranges[0]
-        which, index = np.empty((2, len(turns)), np.int32)
+        order = np.empty(len(turns), np.intp)
+        order[np.argsort(turns, kind="stable")] = np.arange(len(turns))
+        return cls.join(ranges)[order]
+
+    @classmethod
+    def join(cls, ranges: Sequence[ItemRange]) -> ItemRange:
+        """All items of `ranges`, one range after the other."""
+        if len(ranges) == 1:
+            return ranges[0]
         frames: tuple[Frame, ...] = ()
-        for number, item_range in enumerate(ranges):
-            places = turns == number
-            which[places] = len(frames) if item_range.which is None else item_range.which + len(frames)
-            index[places] = item_range._indices()
-            frames += item_range.frames
-        return cls(frames, which, index)
+        whiches = []
+        for each in ranges:
+            whiches.append(
+                np.full(len(each), len(frames), np.int32) if each.which is None else each.which + len(frames)
+            )
+            frames += each.frames
+        return cls(frames, np.concatenate(whiches), np.concatenate([each._indices() for each in ranges]))
 
     def __len__(self) -> int:
         return len(self.index)
 
     def __getitem__(self, places: slice | Indices) -> ItemRange:
-        index = self.index[places] if isinstance(places, slice) else self._indices()[places]
-        return ItemRange(self.frames, None if self.which is None else self.which[places], index)
+        if isinstance(places, slice):
+            return ItemRange(
+                self.frames, None if self.which is None else self.which[places], self.index[places]
+            )
+        return ItemRange(
+            self.frames, None if self.which is None else self.which.take(places), self._indices().take(places)
+        )
 
     def hold(self, leased: bool = False) -> None:
         self._adjust(1, leased)
@@ -125,18 +141,21 @@ class ItemRange:
 
     def groups(self, reader: int) -> Indices:
         joined = np.frombuffer(b"".join(frame.groups[reader] for frame in self.frames), np.uint8)
+        if isinstance(self.index, range):
+            return joined[self.index.start : self.index.stop]
         if self.which is None:
-            return joined[self._indices()]
+            return joined.take(self.index)
         starts = np.cumsum([0, *(frame.count for frame in self.frames)])
-        return joined.take(starts[self.which] + self.index)  # type: ignore[no-any-return]
+        return joined.take(starts.take(self.which) + self.index)  # type: ignore[no-any-return]
 
     def selection(self) -> Selection:
         index = (self.index.start, self.index.stop) if isinstance(self.index, range) else self.index
         return tuple([frame.ref for frame in self.frames]), self.which, index
 
     def _adjust(self, held: int, leased: int) -> None:
-        counts = [len(self.index)] if self.which is None else np.bincount(self.which).tolist()
-        for frame, count in zip(self.frames, counts, strict=False):
+        if self._counts is None:
+            self._counts = [len(self.index)] if self.which is None else np.bincount(self.which).tolist()
+        for frame, count in zip(self.frames, self._counts, strict=False):
             if count:
                 frame.adjust(held * count, leased * count)
 

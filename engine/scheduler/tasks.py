@@ -116,7 +116,9 @@ class Subtask:
             item_range.hold(leased=True)
             ports = None if message.ports is None else np.frombuffer(message.ports, np.uint8)
             letters = list(message.letters.values()) if message.letters else []
-            origins = None if self.picks is None else self.picks[message.origins]
+            origins = (
+                None if self.picks is None or message.origins is None else self.picks.take(message.origins)
+            )
             self.outputs.append(
                 Output(item_range, ports, letters, origins, progress, message.checksums, message.dropped)
             )
@@ -218,11 +220,11 @@ class Task:
         done, extra, _, _, digest = self.progress
         if (passed := self.passed_in_order()) is not None:
             passed = passed[:, ~np.isin(self.start + passed[0].astype(np.int64), self.skipped_before)]
-        for replica in np.unique(owners).tolist():
+        for replica in np.flatnonzero(np.bincount(owners)).tolist():
             picks = np.flatnonzero(owners == replica)
             columns = [column[picks] for column in self.columns]
             subtask = Subtask(
-                self.kind, replica, columns, self.start, len(picks), picks, self.groups[picks].tobytes()
+                self.kind, replica, columns, self.start, len(picks), picks, self.groups.take(picks).tobytes()
             )
             if done or extra:
                 in_hand = done < self.size and owners[done] == replica
@@ -314,10 +316,9 @@ def _cut(output: Output, count: int) -> tuple[Output, Output]:
 
 def _interleave(outputs: list[Output]) -> Output:
     order = np.argsort(np.concatenate([output.origins for output in outputs]), kind="stable")
-    turns = np.repeat(np.arange(len(outputs)), [len(output.item_range) for output in outputs])[order]
     ports = None
     if any(output.ports is not None for output in outputs):
         each = [np.zeros(len(o.item_range), np.uint8) if o.ports is None else o.ports for o in outputs]
         ports = np.concatenate(each)[order]
     letters = sorted((letter for output in outputs for letter in output.letters), key=lambda x: x["position"])
-    return Output(ItemRange.interleave([output.item_range for output in outputs], turns), ports, letters)
+    return Output(ItemRange.join([output.item_range for output in outputs])[order], ports, letters)

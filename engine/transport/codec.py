@@ -46,8 +46,9 @@ Record = bytes | tuple[Any, ...]
 
 Holding = tuple[Block, object]
 """Bytes beside a frame and, if they are an array from `empty`, the buffer that owns them. Otherwise the frame does."""
-Contents = tuple[list[Any], list[int], Shape, list[list[Any]], list[tuple[int, int, bytes]]]
-"""The entries, the pickled ones' indices, the rows' shape and other columns, and each bulk after its start and stop."""
+Contents = tuple[list[Any], list[int], Shape, list[list[Any]], list[tuple[int, int, bytes]], dict[int, bytes]]
+"""The entries, the pickled ones' indices, the rows' shape and other columns, each bulk after its start and stop, and
+for some keyed readers a pickle of the items' keys."""
 Parts = tuple[bytes, list[Any]]
 """The number of each item's part, and the `Contents` of each part, which in a frame are pickled one by one."""
 _ROWS_MARK = b"R"
@@ -195,11 +196,11 @@ class Encoder:
 
     def _pickle_contents(self, contents: Contents) -> bytes:
         """Private items go as bulks, so that their reader need not make them all at once."""
-        entries, pickled, shape, _, _ = contents
+        entries, pickled, shape, _, _, keys = contents
         if shape == PRIVATE and not pickled:
             spans = itertools.pairwise([*range(0, len(entries), ITEMS_AT_ONCE), len(entries)])
             bulks = [(start, stop, self.classes.dumps(entries[start:stop])) for start, stop in spans]
-            contents = [None] * len(entries), [], ATOM, [], bulks
+            contents = [None] * len(entries), [], ATOM, [], bulks, keys
         return self.classes.dumps(contents)
 
     def write_rows(self, rows: list[bytes]) -> tuple[int, int, int]:
@@ -217,7 +218,7 @@ class Encoder:
 
     def write_one(self, item: Any) -> tuple[int, int, int]:
         record, _, holdings = self.pickle_item(item)
-        return self.write(([record], [0], ATOM, [], []), [(0, holding) for holding in holdings])
+        return self.write(([record], [0], ATOM, [], [], {}), [(0, holding) for holding in holdings])
 
     def free(self, offsets: Iterable[int]) -> None:
         for offset in offsets:

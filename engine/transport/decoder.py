@@ -24,6 +24,7 @@ from .codec import (
     has_blocks,
     may_be_owned,
 )
+from .keys import NO_KEY, SentKeys
 from .loans import LEAST_BYTES, Loans
 from .shapes import ATOM, compiled
 
@@ -45,6 +46,7 @@ class _Source:
     classes: Classes
     loans: Loans | None
     borrow: bool
+    sent_keys: SentKeys | None = None
 
     def unpickle(self, record: Record) -> Any:
         if isinstance(record, bytes):
@@ -106,7 +108,8 @@ class _Frame:
 
     def __init__(self, contents: tuple[Any, ...], with_blocks: bool, classes: Classes) -> None:
         self._entries, pickled, *more = contents
-        shape, columns, bulks = more or (ATOM, (), ())
+        shape, columns, bulks, keys = more or (ATOM, (), (), ())
+        self._keys = dict[int, Any](keys)
         self._columns: Sequence[list[Any]] = columns
         self.size, self._pickled, self._build = len(self._entries), frozenset(pickled), compiled(shape).build
         self.one_by_one = bool(pickled) or with_blocks
@@ -118,8 +121,15 @@ class _Frame:
                 column.insert(place, None)
 
     def items(self, places: Places, source: _Source) -> Iterator[Any]:
-        entries, pickled = self._entries, self._pickled
         index = places if isinstance(places, range) else places.tolist()
+        if (sent := source.sent_keys) is None:
+            return self._items(index, source)
+        if isinstance(keys := self._keys.get(sent.slot, [NO_KEY] * self.size), bytes):
+            keys = self._keys[sent.slot] = source.classes.loads(keys)
+        return map(sent.note, self._items(index, source), map(keys.__getitem__, index), strict=False)
+
+    def _items(self, index: Sequence[int], source: _Source) -> Iterator[Any]:
+        entries, pickled = self._entries, self._pickled
         if len(pickled) == self.size:
             return (source.unpickle(entries[i]) for i in index)
         if pickled:
@@ -153,10 +163,13 @@ class _DividedFrame:
 
     def items(self, places: Places, source: _Source) -> Iterator[Any]:
         index = np.arange(places.start, places.stop) if isinstance(places, range) else places
-        owners, streams = self._owners[index], [iter(())] * len(self._parts)
+        owners, streams = self._owners.take(index), [iter(())] * len(self._parts)
         for owner in np.flatnonzero(np.bincount(owners)).tolist():
-            ranks = np.flatnonzero(self._owners == owner).searchsorted(index[owners == owner])
-            streams[owner] = self._part(owner).items(_as_range(ranks), source)
+            own, wanted = np.flatnonzero(self._owners == owner), index.compress(owners == owner)
+            first = int(own.searchsorted(wanted[0]))
+            span = range(first, first + len(wanted))
+            ranks = span if own[span.stop - 1] == wanted[-1] else own.searchsorted(wanted)
+            streams[owner] = self._part(owner).items(ranks, source)
         return _in_turn(streams, owners)
 
     def _part(self, owner: int) -> _Frame:
@@ -169,11 +182,6 @@ class _DividedFrame:
 
 def _frame_of(contents: Any, with_blocks: bool, classes: Classes) -> _Frame | _DividedFrame:
     return (_DividedFrame if isinstance(contents[0], bytes) else _Frame)(contents, with_blocks, classes)
-
-
-def _as_range(index: Indices) -> Places:
-    """Rising numbers without a gap are a range."""
-    return range(index[0], index[-1] + 1) if len(index) and index[-1] - index[0] < len(index) else index
 
 
 def _in_turn(streams: Sequence[Iterator[Any]], turns: Indices) -> Iterator[Any]:
@@ -196,11 +204,13 @@ def _gives_views(sequence: object) -> bool:
 class Decoder:
     """Reads the items of a task. They are made one at a time, so that each is used while it is in the CPU's cache."""
 
-    def __init__(self, arena: Arena, classes: Classes, loans: Loans | None = None) -> None:
+    def __init__(
+        self, arena: Arena, classes: Classes, loans: Loans | None = None, sent_keys: SentKeys | None = None
+    ) -> None:
         """With `loans`, the items own their large blocks, so no other reader may need those."""
         self._arena = arena
         self._classes = classes
-        self._loans = loans
+        self._loans, self._sent_keys = loans, sent_keys
         self._partly_read: dict[int, tuple[_Frame | _DividedFrame, int]] = {}
 
     def read(self, columns: Sequence[Selection], borrow: bool = False, first: int = 0) -> Iterator[Any]:
@@ -241,7 +251,7 @@ class Decoder:
         if which is None:
             return self._pick(frames[0], index[first:], borrow)
         which, index = which[first:], index[first:]
-        parts = [self._pick(frame, index[which == n], borrow) for n, frame in enumerate(frames)]
+        parts = [self._pick(frame, index.compress(which == n), borrow) for n, frame in enumerate(frames)]
         streams, one_by_one = zip(*parts, strict=True)
         return _in_turn(streams, which), any(one_by_one)
 
@@ -258,7 +268,6 @@ class Decoder:
             loaded = _frame_of(contents, has_blocks(data), self._classes)
         if index[-1] + 1 < loaded.size:
             self._partly_read[serial] = loaded, index[-1] + 1
-        source = _Source(
-            self._arena, region, self._classes, self._loans if may_be_owned(data) else None, borrow
-        )
+        loans = self._loans if may_be_owned(data) else None
+        source = _Source(self._arena, region, self._classes, loans, borrow, self._sent_keys)
         return loaded.items(index, source), loaded.one_by_one

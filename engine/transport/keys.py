@@ -12,16 +12,20 @@ import numbers
 import pathlib
 import sys
 import uuid
-import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
+from isal.isal_zlib import crc32
 
 KEY_GROUPS = 128
 NO_GROUP = KEY_GROUPS
 """For an item whose key could not be computed. The keyed node raises that error at the item's position."""
+NO_KEY: Any = Ellipsis
+"""Stands for such a key, and for one that was not sent along. It has no group."""
 
+_FEW = 200
 _CACHE_BYTES = 16 << 20
 _ENTRY_BYTES = 64
 _EPOCH = datetime.datetime(1970, 1, 1)
@@ -36,9 +40,9 @@ def _stable_hash(key: Any) -> int:
         case None:
             return 0
         case str():
-            return zlib.crc32(key.encode(errors="surrogatepass"))
+            return crc32(key.encode(errors="surrogatepass"))
         case bytes():
-            return zlib.crc32(key)
+            return crc32(key)
         case numbers.Number():
             return hash(key) if key == key else 0  # Python specifies numeric hashes, except NaN's
         case tuple():
@@ -70,13 +74,17 @@ def _stable_hash(key: Any) -> int:
     )
 
 
+def _group_of_hash(value: int) -> int:
+    return crc32((value % 2**64).to_bytes(8, "little")) % KEY_GROUPS
+
+
 class _Groups(dict[Any, int]):
     """The groups of recent keys, within a bound on the memory that those take."""
 
     _bytes = 0
 
     def __missing__(self, key: Any) -> int:
-        group = zlib.crc32((_stable_hash(key) % 2**64).to_bytes(8, "little")) % KEY_GROUPS
+        group = _group_of_hash(_stable_hash(key))
         self._bytes += _ENTRY_BYTES + _size(key)
         if self._bytes > _CACHE_BYTES:
             self.clear()
@@ -95,16 +103,54 @@ def _size(key: Any) -> int:
 group_of = _Groups().__getitem__
 
 
-def group_or_none(key: Callable[[Any], Any], item: Any) -> int:
+class SentKeys:
+    """Gives a keyed node the key of the item in hand as its writer found it, so that it is computed once."""
+
+    def __init__(self, key: Callable[[Any], Any], slot: int) -> None:
+        self._compute, self.slot = key, slot
+        self._item_id, self._key = 0, NO_KEY
+
+    def note(self, item: Any, key: Any) -> Any:
+        self._item_id, self._key = id(item), key
+        return item
+
+    def key_of(self, item: Any) -> Any:
+        return self._key if id(item) == self._item_id and self._key is not NO_KEY else self._compute(item)
+
+
+def groups_of(keys: Sequence[Any]) -> npt.NDArray[np.uint8]:
+    """The group of each key. Those of numbers and strings are found together, which beats the cache."""
+    kinds = set(map(type, keys)) if len(keys) > _FEW else None
+    with contextlib.suppress(OverflowError, UnicodeEncodeError):
+        if kinds == {str}:
+            return _groups_of_hashes(np.fromiter(map(crc32, map(str.encode, keys)), "<i8", len(keys)))
+        if kinds == {int}:
+            hashes = np.fromiter(keys, "<i8", len(keys))
+            if hashes.min() >= 0 and hashes.max() < sys.hash_info.modulus:
+                return _groups_of_hashes(hashes)
     try:
-        return group_of(key(item))
+        return np.frombuffer(bytes(map(group_of, keys)), np.uint8)
+    except Exception:
+        return np.fromiter(map(_group_or_none, keys), np.uint8, len(keys))
+
+
+def _group_or_none(key: Any) -> int:
+    try:
+        return group_of(key)
     except Exception:
         return NO_GROUP
 
 
-def groups_of(key: Callable[[Any], Any], items: Callable[[], Iterable[Any]], count: int) -> bytes:
-    """The groups of the `count` items that `items` gives on each call."""
-    with contextlib.suppress(Exception):
-        if len(groups := bytes(map(group_of, map(key, items())))) == count:  # a StopIteration cuts it short
-            return groups
-    return bytes(group_or_none(key, item) for item in items())
+def _groups_of_hashes(hashes: npt.NDArray[np.int64]) -> npt.NDArray[np.uint8]:
+    """A CRC is affine, so each byte of a hash flips the same bits of the group whatever the others are."""
+    groups = np.full(len(hashes), _group_of_hash(0), np.uint8)
+    for place, column in enumerate(
+        hashes.view(np.uint8).reshape(-1, 8).T[: int(hashes.max()).bit_length() // 8 + 1]
+    ):
+        groups ^= _flips(place).take(column)
+    return groups
+
+
+@functools.cache
+def _flips(place: int) -> npt.NDArray[np.uint8]:
+    return np.array([_group_of_hash(byte << 8 * place) ^ _group_of_hash(0) for byte in range(256)], np.uint8)

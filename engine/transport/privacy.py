@@ -45,7 +45,7 @@ def private_bytes(item: Any) -> int:
 
     It goes down a level at a time. The caller must hold the only reference to the item itself.
     """
-    kind: type
+    kind: Any
     size, depth, parts = 0, 0, [item]
     while depth < _MOST_DEPTH and (size := size + FIELD_BYTES * len(parts)) < LARGE_BYTES:
         level = []

@@ -37,6 +37,7 @@ Shape = tuple[str, Any, tuple[Any, ...]]
 """
 ATOM: Shape = ("atom", int, ())
 PRIVATE: Shape = ("private", None, ())
+BYTES: Shape = ("atom", bytes, ())
 FLAT_DICT: Shape = ("flat", dict, ())
 
 _LARGE_CELL_BYTES = 4 << 10
@@ -245,7 +246,8 @@ class _Code:
         return f"({small} if type({cell}) is bytes else load({cell}, {dimensions}, {dtype}))"
 
     def _check_atom(self, value: str, likely: type, indent: str = "") -> None:
-        is_text = f"type({value}) is str or (type({value}) is bytes and len({value}) < {LARGE_BYTES})"
+        texts = f"type({value}) is str", f"(type({value}) is bytes and len({value}) < {LARGE_BYTES})"
+        is_text = " or ".join(reversed(texts) if likely is bytes else texts)
         is_number = f"type({value}) in NUMBERS"
         if likely in NUMBERS:
             is_number = f"type({value}) is {self._name(likely)} or {is_number}"

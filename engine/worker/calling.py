@@ -1,6 +1,7 @@
 """Calling a node on the inputs of a command. Whatever methods its kind has, what comes of it is one iterator."""
 
 import functools
+import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import GeneratorType
@@ -70,14 +71,14 @@ class NodeCalls:
                 yield from self.concurrent.result(command, position, inputs_again)
                 ends.append(len(outputs))
             return
-        inputs, call = self.inputs(command, first), self._callable(command)
+        inputs, calls = self.inputs(command, first), self._calls(command)
         if self.is_transform and command.kind == WORK:
             for heartbeat[POSITION] in positions:
-                yield call(next(inputs))
+                yield next(calls)(next(inputs))
                 ends.append(len(outputs))
         else:
             for heartbeat[POSITION] in positions:
-                if (result := call(next(inputs))) is not None:
+                if (result := next(calls)(next(inputs))) is not None:
                     yield from result if type(result) is GeneratorType else outputs_of(result)
                 ends.append(len(outputs))
 
@@ -88,19 +89,18 @@ class NodeCalls:
         self._heartbeat[BEATS] += 1
         self._heartbeat[POSITION] = position
 
-    def _callable(self, command: Command) -> Callable[[Any], Any]:
+    def _calls(self, command: Command) -> Iterator[Callable[[Any], Any]]:
         """What to call for each of the command's remaining inputs."""
         instances, heartbeat, condemned = self._instances, self._heartbeat, command.condemned or {}
         method = "apply" if self.is_transform else "process"
         if command.kind == FINISH:
-            return self._finish
-        call: Callable[[Any], Any]
+            return itertools.repeat(self._finish)
+        calls: Iterator[Callable[[Any], Any]]
         if command.groups is None:
-            call = getattr(instances[0], method)
+            calls = itertools.repeat(getattr(instances[0], method))
         else:
             methods = _Methods(instances, method, instances.template)
-            next_method = map(methods.__getitem__, command.groups[self._outbox.done :]).__next__
-            call = lambda item: next_method()(item)  # noqa: E731
+            calls = map(methods.__getitem__, command.groups[self._outbox.done :])
 
         def guarded(item: Any) -> Any:
             if heartbeat[POSITION] in condemned:
@@ -109,11 +109,11 @@ class NodeCalls:
                 instances.seed(command.kind, heartbeat[POSITION])
             if self._options.rate:
                 self.sleep(self._pacer.reserve())
-            return call(item)
+            return next(calls)(item)
 
         # A generator that is tried again must repeat what it has yielded, and so draw the same numbers.
         seeds_each = instances.owns_generators and self._options.retries and not self.is_transform
-        return guarded if condemned or seeds_each or self._options.rate else call
+        return itertools.repeat(guarded) if condemned or seeds_each or self._options.rate else calls
 
     def _finish(self, group: int) -> Iterable[Any] | None:
         self._heartbeat[POSITION] = NO_ITEM

@@ -18,8 +18,8 @@ from ..protocol.messages import DEAD_LETTER
 from ..transport.arena import Block
 from ..transport.codec import Contents, Encoder, Holding, Parts
 from ..transport.privacy import FIELD_BYTES
-from ..transport.shapes import ATOM, EXHAUSTED, Rooms, Shape, compiled
-from .grouping import Groups, groups_of_item, groups_of_items, owners_of, part_of
+from ..transport.shapes import ATOM, BYTES, EXHAUSTED, Rooms, Shape, compiled
+from .grouping import Keys, keys_of_item, keys_of_items, owners_of, part_of
 
 NO_ITEMS = SIGNALS | {object}
 """Signals, such as that of a pause, are plain objects."""
@@ -31,8 +31,8 @@ class PickledItem(NamedTuple):
     record: object
     size: int
     port: int
-    groups: bytes
-    """Its key group for each keyed reader."""
+    keys: Sequence[Any]
+    """Its key for each keyed reader."""
     holdings: list[Holding]
     letter: dict[str, Any] | None = None
 
@@ -43,7 +43,7 @@ class Bulk(NamedTuple):
     size: int
     pickles: list[bytes]
     """One for each part of the frame."""
-    groups: Groups
+    keys: Keys | None
 
 
 class Written(NamedTuple):
@@ -60,7 +60,6 @@ class FrameBuilder:
 
     def __init__(self, encoder: Encoder, step: Step) -> None:
         self._encoder = encoder
-        self.write_for(step)
         self.items: list[Any] = []
         """For each output the first cell of its row, its pickled record, or a stand-in if it is part of a bulk."""
         self.sent = 0
@@ -69,6 +68,7 @@ class FrameBuilder:
         """What the unsent outputs have beside the frame, each after its place in `items`."""
         self._start_frame()
         self.reshape(ATOM)
+        self.write_for(step)
 
     @property
     def has_rows(self) -> bool:
@@ -78,6 +78,8 @@ class FrameBuilder:
         """The outputs are this step's from now on. Only while it is empty."""
         self.reader_keys, self._encodes = step.reader_keys, step.encoder is not None
         self._divides = any(key.workers > 1 for key in step.reader_keys)
+        if self._encodes and self.shape == ATOM:
+            self.reshape(BYTES)
 
     def as_sent(self, item: Any) -> Any:
         return EncodedRow(item) if self._encodes and type(item) is bytes else item
@@ -95,10 +97,10 @@ class FrameBuilder:
 
     def pickle_item(self, item: Any, port: int) -> PickledItem:
         """Encode an item as it is now. The result must be given to `add` or `discard`."""
-        groups = groups_of_item(self.reader_keys, item, port) if self.reader_keys else b""
+        keys = keys_of_item(self.reader_keys, item, port) if self.reader_keys else ()
         with self._encoder.lock:
             record, size, holdings = self._encoder.pickle_item(self.as_sent(item))
-        return tuple.__new__(PickledItem, (record, size, port, groups, holdings, None))
+        return tuple.__new__(PickledItem, (record, size, port, keys, holdings, None))
 
     def take_pickled(self, outputs: Iterable[Any], rooms: Rooms) -> Any:
         """Pickle and add small outputs while they fit the room, with fewer steps than `pickle_item` and `add` take.
@@ -111,37 +113,39 @@ class FrameBuilder:
                 continue
             if type(item) in NO_ITEMS:
                 return item
-            groups = groups_of_item(self.reader_keys, item, 0) if self.reader_keys else b""
+            keys = keys_of_item(self.reader_keys, item, 0) if self.reader_keys else ()
             with lock:
                 record, size, holdings = pickle_item(self.as_sent(item))
                 if holdings or size >= rooms.room:
-                    return PickledItem(record, size, 0, groups, holdings)
+                    return PickledItem(record, size, 0, keys, holdings)
                 rooms.room -= size + FIELD_BYTES
                 self._pickled.append(len(items) - self.sent)
-                self._pickled_groups += groups
+                self._pickled_keys += keys
                 items.append(record)
         return EXHAUSTED
 
     def dead_letter(self, letter: dict[str, Any]) -> PickledItem:
-        return PickledItem(None, 0, DEAD_LETTER, bytes(len(self.reader_keys)), [], letter)
+        return PickledItem(None, 0, DEAD_LETTER, [None] * len(self.reader_keys), [], letter)
 
     def add(self, pickled: PickledItem) -> None:
-        record, _, port, groups, holdings, letter = pickled
+        record, _, port, keys, holdings, letter = pickled
         self._pickled.append(place := len(self.items) - self.sent)
         if port:
             self._ports[place] = port
         if letter is not None:
             self._letters[place] = letter
-        self._pickled_groups += groups
+        self._pickled_keys += keys
         for holding in holdings:
             self._held.append((len(self.items), holding))
         self.items.append(record)
 
     def pickle_bulk(self, items: Sequence[Any]) -> Bulk:
-        groups = groups_of_items(self.reader_keys, len(items), lambda: items)
-        parts = divide(items, owners_of(self.reader_keys, groups)[1]) if self._divides else [items]
+        keys = keys_of_items(self.reader_keys, len(items), lambda: items) if self.reader_keys else None
+        parts = (
+            divide(items, owners_of(self.reader_keys, keys.groups)[1]) if keys and self._divides else [items]
+        )
         with self._encoder.lock:
-            return Bulk(len(items), list(map(self._encoder.classes.dumps, parts)), groups)
+            return Bulk(len(items), list(map(self._encoder.classes.dumps, parts)), keys)
 
     def add_bulk(self, bulk: Bulk) -> None:
         """Needs the shape ATOM."""
@@ -164,9 +168,9 @@ class FrameBuilder:
         others = [column[:rows] for column in self.columns[1:]]
         ports = bytes(map(self._ports.get, range(len(items)), itertools.repeat(0))) if self._ports else None
         letters = self._letters or None
-        groups = self._groups(items, others) if self.reader_keys else None
+        keys = self._keys(items, others) if self.reader_keys else None
         held = [(place - self.sent, holding) for place, holding in self._held if place < count]
-        contents = self._contents(items, others, groups)
+        contents = self._contents(items, others, keys)
         if isinstance(contents, list):
             frame = *self._encoder.write_rows(contents), len(items)
         else:
@@ -176,7 +180,7 @@ class FrameBuilder:
         del self._held[: len(held)]
         self.sent = count
         self._start_frame()
-        by_reader = () if groups is None else tuple(map(bytes, groups))
+        by_reader = () if keys is None else tuple(map(bytes, keys.groups))
         return tuple.__new__(Written, (frame, ports, by_reader, letters)), contents
 
     def clear(self) -> None:
@@ -189,7 +193,8 @@ class FrameBuilder:
 
     def _start_frame(self) -> None:
         self._pickled: list[int] = []
-        self._pickled_groups = bytearray()
+        self._pickled_keys: list[Any] = []
+        """For one item after another, its key for each reader."""
         self._ports: dict[int, int] = {}
         """By place in the frame, unless it is the first port."""
         self._letters: dict[int, dict[str, Any]] = {}
@@ -197,7 +202,7 @@ class FrameBuilder:
         """Each after its place in the frame."""
 
     def _contents(
-        self, items: list[Any], others: list[list[Any]], groups: Groups | None
+        self, items: list[Any], others: list[list[Any]], keys: Keys | None
     ) -> Contents | Parts | list[bytes]:
         def bulks(part: int) -> list[tuple[int, int, bytes]]:
             return [(start, start + bulk.size, bulk.pickles[part]) for start, bulk in self._bulks]
@@ -207,29 +212,34 @@ class FrameBuilder:
                 return items
             pickled = set(self._pickled)
             items = [cell if place in pickled else self.as_sent(cell) for place, cell in enumerate(items)]
-        if groups is None or not self._divides:
-            return items, self._pickled, self.shape, others, bulks(0)
-        owners, shares = owners_of(self.reader_keys, groups)
+        classes = self._encoder.classes
+        if keys is None or not self._divides:
+            sent = {} if keys is None else keys.to_send(slice(None), classes)
+            return items, self._pickled, self.shape, others, bulks(0), sent
+        owners, shares = owners_of(self.reader_keys, keys.groups)
         is_pickled = np.zeros(len(items), bool)
         is_pickled[self._pickled] = True
         return owners.tobytes(), [
-            part_of(places, items, is_pickled, self.shape, others, bulks(part))
+            part_of(places, items, is_pickled, self.shape, others, bulks(part), keys.to_send(places, classes))
             for part, places in enumerate(shares)
         ]
 
-    def _groups(self, items: list[Any], others: list[list[Any]]) -> Groups:
+    def _keys(self, items: list[Any], others: list[list[Any]]) -> Keys:
         """Those of pickled items and of bulks are known. The rows are made again, to find theirs."""
-        keys, pickled = self.reader_keys, self._pickled
-        groups, is_row = np.zeros((len(keys), len(items)), np.uint8), np.ones(len(items), bool)
-        groups[:, pickled] = np.array(self._pickled_groups, np.uint8).reshape(len(pickled), len(keys)).T
-        is_row[pickled] = False
-        for start, bulk in self._bulks:
-            groups[:, start : start + bulk.size], is_row[start : start + bulk.size] = bulk.groups, False
+        readers, is_row = self.reader_keys, np.ones(len(items), bool)
+        pieces: list[tuple[Any, Keys]] = [
+            (slice(start, start + bulk.size), bulk.keys) for start, bulk in self._bulks if bulk.keys
+        ]
+        if self._pickled:
+            values = [self._pickled_keys[slot :: len(readers)] for slot in range(len(readers))]
+            pieces.append((self._pickled, Keys.of(values)))
+        for places, _ in pieces:
+            is_row[places] = False
         if is_row.any():
-            firsts = items if is_row.all() else list(itertools.compress(items, is_row.tolist()))
+            firsts = list(itertools.compress(items, is_row.tolist())) if pieces else items
             build, peek = compiled(self.shape).build, self._encoder.peek
             views = functools.partial(build, peek, firsts, *others)
             # The key function may refuse read-only arrays.
             copies = functools.partial(build, lambda *cell: peek(*cell).copy(), firsts, *others)
-            groups[:, is_row] = groups_of_items(keys, len(firsts), views, copies)
-        return groups
+            pieces.append((is_row, keys_of_items(readers, len(firsts), views, copies)))
+        return Keys.merge(readers, len(items), pieces)

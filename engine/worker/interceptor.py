@@ -38,6 +38,7 @@ from ..protocol.messages import (
 from ..transport.arena import Arena, Heap
 from ..transport.codec import Encoder
 from ..transport.decoder import Decoder
+from ..transport.keys import SentKeys
 from .calling import NodeCalls
 from .chain import OperatorChain
 from .concurrency import PAUSE, ConcurrentCalls, Pacer
@@ -81,7 +82,11 @@ class Interceptor:
         ctx.inputs, ctx.ports = tuple(plan.specs[inlet.stage].name for inlet in spec.inlets), spec.ports
         ctx.unrepeatable = plan.why_unrepeatable(assignment.stage)
         self.owns_generators = owns_generators and step.node.draws_random
-        self._decoder = Decoder(arena, classes)
+        ctx.key, sent_keys = step.node.node_options.key, None
+        if ctx.key is not None and (inlet := spec.inlets[0]).gets_keys and inlet.key_slot is not None:
+            sent_keys = SentKeys(ctx.key, inlet.key_slot)
+            ctx.key = sent_keys.key_of
+        self._decoder = Decoder(arena, classes, sent_keys=sent_keys)
         self._encoder = Encoder(Heap(arena, assignment.region), classes, plan.window_bytes)
         files = None if plan.state_folder is None else StateFiles(plan.state_folder)
         self._instances = Instances(step.node, ctx, classes, self.owns_generators, files)

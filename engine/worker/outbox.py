@@ -30,6 +30,7 @@ from ..protocol.messages import (
     Published,
     Repeated,
 )
+from ..protocol.selections import Indices
 from ..transport.atoms import LARGE_BYTES
 from ..transport.codec import Encoder
 from ..transport.decoder import Decoder
@@ -371,6 +372,12 @@ class Outbox:
         extra = count - self.ends[ended - 1] if ended else count
         return done, extra + (self._carried[1] if self._carried[0] == done else 0)
 
+    def _origins(self, first: int, count: int) -> Indices:
+        """For each of these items of the frame builder, the index of its input in the command."""
+        ends = self.ends[:]
+        ended_at = np.bincount(np.fromiter(ends, np.intp, len(ends)), minlength=count)
+        return self._done_before + ended_at.cumsum()[first:count]
+
     def _clear(self) -> None:
         self._carried = self._progress(len(self.builder.items), len(self.ends))
         self._done_before = self._carried[0]
@@ -406,7 +413,7 @@ class Outbox:
         if written.frame is not None:
             self._window.spend(written.frame[2])
             if self._spec.keyed:
-                origins = self._done_before + np.searchsorted(self.ends[:], np.arange(first, count), "right")
+                origins = self._origins(first, count)
         busy_s = self.stopwatch.busy_s if outcome else 0.0
         private = system.private_bytes() if outcome and self._spec.options.max_memory else 0
         self._send(

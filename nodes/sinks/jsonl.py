@@ -94,8 +94,9 @@ def _encode_item(sink: WriteJsonl, refuses_nan: bool, row: Any) -> Any:
     try:
         # The sum is a copy without the kilobytes of spare room that each of orjson's results holds.
         data = orjson.dumps(row, _plain, orjson.OPT_PASSTHROUGH_DATACLASS) + b"\n"
-        is_finite = len(data) > _LONG_LINE_BYTES and _FINITE.issuperset(map(type, row.values()))
-        if refuses_nan and not is_finite and b"null" in data:
+        if len(data) > _LONG_LINE_BYTES and _FINITE.issuperset(map(type, row.values())):
+            return data
+        if refuses_nan and data.find(b"null") >= 0:  # `in` takes four times as long
             _check_finite([row])
     except Exception:
         return row

@@ -1,10 +1,11 @@
 """Committed files are converted on threads, beside the sink's work, and come into view in order."""
 
 import collections
-import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+
+from headrace.engine import usable_cpus
 
 from .folder import OutputFolder
 
@@ -13,7 +14,7 @@ class Publisher:
     def __init__(self, output: OutputFolder, convert: Callable[[Path, Path], None] | None) -> None:
         self._output = output
         self._convert = convert
-        self._threads = max(2, os.process_cpu_count() or 0)
+        self._threads = max(2, usable_cpus())
         self._pool = ThreadPoolExecutor(self._threads, "headrace-sink")
         self._pending: collections.deque[Future[None]] = collections.deque()
         self._begun = 0

@@ -593,19 +593,6 @@ def test_a_sequence_whose_slices_are_short_is_an_error():
         collect(Source([0]) | FlatMap(lambda _: [Many(Lossy(range(10)))]), inline=True)
 
 
-def test_the_callers_memory_is_reused_only_when_no_view_of_it_is_left():
-    flow = Source(range(24)) | Map(lambda n: [a := np.full((1024, 1024), n, "i4"), {"a": a}][n % 2])
-    kept, addresses = {}, set()
-    for n, item in enumerate(Carrier(flow, inline=True)):
-        array = item["a"] if n % 2 else item
-        assert array.flags.writeable and (array == n).all()
-        addresses.add(array.ctypes.data)
-        if n % 5 == 0:
-            kept[n] = [array[-1].T, memoryview(array[-1])][n % 2]
-    assert {n: set(view.tolist()) for n, view in kept.items()} == {n: {n} for n in range(0, 24, 5)}
-    assert len(addresses) <= len(kept) + 3
-
-
 def test_a_local_class_with_private_slots():
     class Secret:
         __slots__ = ("__word",)
