@@ -1,7 +1,8 @@
 """Random graphs in real processes under random SIGKILLs: `python tests/chaos.py [--kills N] [--seed S]`.
 
 Each graph runs one calm epoch, which must equal its plain loop, and then epochs under kills, which must equal the
-calm one. Half of those are left at a random item and resumed from `state_dict()` with other worker counts.
+calm one. Half of those are left at a random item and resumed from `state_dict()` with other worker counts. Every
+third graph ends in batches of arrays, which the loop changes, and of which it keeps some to the end.
 """
 
 import argparse
@@ -15,10 +16,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import psutil
-from graphs import build, outcome
+from graphs import Graph, build, outcome
 
 from headrace.engine import Carrier
+from headrace.nodes import Batch, Map
 
 _KILLS_PER_GRAPH = 50
 _HANG_S = 300
@@ -91,24 +94,49 @@ def _cases(seed: int, items: int) -> Iterator[tuple]:
         yield from random.Random(number).sample(distinct, len(distinct))
 
 
+def _as_array(x: int) -> np.ndarray:
+    return np.full(2100, x)
+
+
+def _in_batches(graph: Graph, workers: int) -> Graph:
+    flow = graph.flow | Map(_as_array, workers=workers) | Batch(4, collate=True)
+    return Graph(flow, lambda: map(list, itertools.batched(graph.plain(), 4, strict=False)))
+
+
+def _used(items: Iterator, kept: list, draw: random.Random) -> Iterator:
+    """Give each batch of arrays as a list of numbers, and then change it."""
+    for item in items:
+        if isinstance(item, np.ndarray):
+            batch, item = item, item[:, 0].tolist()
+            assert (batch == batch[:, :1]).all()
+            np.invert(batch, out=batch)
+            kept += [(batch, item)] * (draw.random() < 0.02)
+        yield item
+
+
 def _torment(case: tuple, draw: random.Random, tally: Tally) -> None:
     recipe, tuning, retuning = case
     graph, retuned = build(recipe, tuning), build(recipe, retuning)
+    if tally.graphs % 3 == 1:
+        graph, retuned = _in_batches(graph, tuning[0].workers), _in_batches(retuned, retuning[0].workers)
+    kept: list[tuple] = []
     with Carrier(graph.flow, max_errors=None) as first, Carrier(retuned.flow, max_errors=None) as second:
-        calm = outcome(first)
+        calm = outcome(_used(first, kept, draw))
         assert calm == outcome(graph.plain()), f"this differs from its plain loop: {case}"
         while _restarts(first) + _restarts(second) < _KILLS_PER_GRAPH:
             resumes = bool(calm) and draw.random() < 0.5
             with killing(first, draw):
-                got = outcome(itertools.islice(first, draw.randrange(len(calm))) if resumes else first)
+                items = itertools.islice(first, draw.randrange(len(calm))) if resumes else first
+                got = outcome(_used(items, kept, draw))
                 state = first.state_dict()
             if resumes:
                 second.load_state_dict(state)
                 with killing(second, draw):
-                    got += outcome(second)
+                    got += outcome(_used(second, kept, draw))
             assert got == calm, f"this differs under kills: {case}"
             tally.epochs += 1
             tally.items += len(got)
+    assert all((values == ~batch.T).all() for batch, values in kept), f"a kept array has changed: {case}"
     tally.graphs += 1
     tally.kills += _restarts(first) + _restarts(second)
 

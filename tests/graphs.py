@@ -160,6 +160,16 @@ def from_row(row: dict[str, object]) -> int:
     return sum(row["parts"]) % MODULUS
 
 
+def as_arrays(x: int) -> dict[str, object]:
+    return {"x": x, "large": np.full(2100, x)}
+
+
+def from_batch(batch: object) -> list[int]:
+    """Each item plus its place in the batch, which shows where the batches were cut."""
+    values = batch["large"][:, -1] + batch["x"] if isinstance(batch, dict) else [2 * x for x in batch]
+    return [(int(x) + place) % MODULUS for place, x in enumerate(values)]
+
+
 def _followers(n: int, workers: int) -> tuple[list[Node], Callable[[Iterable[int]], Iterable[int]]]:
     """Some steps that may follow, picked by `n`, and the same as one plain function."""
     choices = [[(Map, scramble)], [(Filter, is_kept)], [(Map, as_row), (Map, from_row)]]
@@ -242,6 +252,15 @@ class _Builder:
         head = Spread(on_error="skip", retries=self._variant(2), workers=workers)
         flow = functools.reduce(operator.or_, followers, g.flow | head)
         return Graph(flow, lambda: plain(y for x in g.plain() for y in _spread_out(x)))
+
+    def _batched(self, g, n, inner):
+        """The workers may make these batches."""
+        workers, size, collates = next(self._tunings).workers, 1 + n % 5, n % 2 == 1
+        flow = g.flow | Map(scramble, workers=workers)
+        flow = flow | Map(as_arrays, workers=workers) if collates else flow
+        flow = flow | Batch(size, collates) | FlatMap(from_batch)
+        batches = lambda: itertools.batched(map(scramble, g.plain()), size, strict=False)  # noqa: E731
+        return Graph(flow, lambda: itertools.chain.from_iterable(map(from_batch, batches())))
 
     def _frames(self, g, n, inner):
         return Graph(g.flow | ByFrames(**self._options()), lambda: map(scramble, g.plain()))

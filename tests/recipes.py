@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 LOOP_BODY = ("map", "frames", "awaited", "threads", "arrays", "loop")
 """The kinds of step that give one output for each input, keep no state, and keep its remainder by 4 or clear it."""
 ONE_FOR_ONE = (*LOOP_BODY, "scan", "keyed_scan", "ports", "diamond")
-CHAINS = ("chain", "spread")
+CHAINS = ("chain", "spread", "batched")
 """The kinds of step that are several nodes which may share a process."""
 SOUND = (
     *ONE_FOR_ONE,

@@ -52,7 +52,7 @@ class Failure:
         return {**vars(self), "error": None}
 
     def exception(self, classes: Classes) -> BaseException:
-        error = self.error
+        error, self.error = self.error, None  # its traceback will hold the carrier, whose session holds this
         if error is None:
             error = NodeError(self.summary)
             if self.pickled is not None:
