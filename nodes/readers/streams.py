@@ -2,29 +2,19 @@
 
 One node decompresses and finds where records end, which is cheap, and cuts the content into blocks of whole
 batches. Any number of workers then parse the blocks. The cuts depend on the content alone, never on the workers.
-
-The first node's state is an offset in the content and the bytes not yet given out. A resume seeks there in a
-plain file, and in a compressed one decompresses up to there without parsing.
-
-Records that wait for their batch stay among those bytes, unless most of what lies around them is not wanted: the
-rows of other shards, or blank lines. Then they are picked out, and the rest is dropped.
 """
 
-import contextlib
-import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
 from typing import Any, Unpack
 
 import numpy as np
 
-from headrace.engine import Chaining, Code, Flow, Node, NodeOptions, ReplayError, StatusError, check_count
+from headrace.engine import Chaining, Code, Flow, Node, NodeOptions, StatusError, check_count
 
 from .base import FileSource, Reader, ReaderOptions
-from .blocks import Block, Picked, Scan, join_picked, pick
+from .blocks import Block, Scan
+from .cutting import Cutter, Place
 from .files import InputFile, Paths, Pieces
-
-_MOST_BLANK_BYTES = 1 << 20
 
 
 class StreamOptions(ReaderOptions, total=False):
@@ -82,25 +72,6 @@ class StreamReader(Reader):
         )
 
 
-@dataclass
-class _Place:
-    """How far a file has been cut into blocks. Its fields are the saved state."""
-
-    reached: int = 0
-    """On disk."""
-    offset: int = 0
-    """In the content, of the bytes that are `held`."""
-    records: int = 0
-    wanted: int = 0
-    """How many bytes must be held for another scan to be worth it."""
-    line: int = 1
-    header: Any = None
-    held: list[bytes] = field(default_factory=list)
-    picked: Picked = field(default_factory=list)
-    checksum: int | None = None
-    """Of the content so far, if that need not come again."""
-
-
 class _Split(FileSource[tuple[Any, ...]]):
     """Emits the fields of blocks. Each call goes `piece_bytes` further on disk."""
 
@@ -108,121 +79,29 @@ class _Split(FileSource[tuple[Any, ...]]):
         super().__init__(reader, name, [file.size // reader.piece_bytes + 1 for file in reader.files], {})
         self._reader = reader
         self.deterministic = not reader.content_may_vary
-        self._pieces: Pieces | None = None
-        self._at = _Place()
+        self._cutter: Cutter | None = None
+        self._at = Place()
 
     def snapshot(self) -> dict[str, Any]:
         return vars(self._at)
 
     def restore(self, state: dict[str, Any]) -> None:
         self.close()
-        self._at = _Place(**state)
+        self._at = Place(**state)
 
     def close(self) -> None:
-        if self._pieces is not None:
-            self._pieces.close()
-            self._pieces = None
+        if self._cutter is not None:
+            self._cutter.close()
+            self._cutter = None
 
     def process(self, item: int) -> Iterator[tuple[Any, ...]]:
         number, step, last = self.locate(item)
-        file, at = self._reader.files[number], self._at
-        held_bytes = sum(map(len, at.held))
-        if self._pieces is None:
-            self._pieces = self._content_from(file, at.offset + held_bytes)
-        while last or at.reached <= step * self._reader.piece_bytes:
-            try:
-                at.reached, piece = next(self._pieces)
-            except StopIteration:
-                break
-            except StatusError:
-                with contextlib.suppress(StatusError):  # the damage explains what else is wrong
-                    yield from self._cut(file, final=False, flush=True)
-                raise
-            at.held.append(piece)
-            if at.checksum is not None:
-                at.checksum = zlib.crc32(piece, at.checksum)
-            held_bytes += len(piece)
-            if held_bytes >= at.wanted:
-                yield from self._cut(file, final=False, flush=False)
-                held_bytes = sum(map(len, at.held))
+        self._cutter = self._cutter or Cutter(self._reader, self._reader.files[number], self._at)
+        for block in self._cutter.blocks(None if last else step * self._reader.piece_bytes):
+            data, records = np.frombuffer(block.buffer, np.uint8), (block.starts, block.ends, block.places)
+            yield block.name, block.offset, block.line, block.header, data, *records
         if last:
-            yield from self._cut(file, final=True, flush=True)
             self.restore({})
-
-    def _content_from(self, file: InputFile, start: int) -> Pieces:
-        if not start and self._reader.content_may_vary:
-            self._at.checksum = 0
-        if self._at.checksum is None:
-            return self._reader.content(file, start)
-        pieces, found = self._reader.content(file, 0), 0
-        while start > 0 and (piece := next(pieces, (0, b""))[1]):
-            start, found = start - len(piece), zlib.crc32(piece, found)
-        if start or found != self._at.checksum:
-            pieces.close()
-            raise ReplayError(
-                f"{file.name} gave other content when it was read again; its command must repeat itself"
-            )
-        return pieces
-
-    def _cut(self, file: InputFile, final: bool, flush: bool) -> Iterator[tuple[Any, ...]]:
-        """Give out the whole batches among the bytes held or, to flush, all the whole records."""
-        reader, at, none = self._reader, self._at, np.empty(0, np.int64)
-        block = Block(file.name, at.offset, at.line, at.header, b"".join(at.held), none, none)
-        at.held = [block.data]
-        if block.header is None:
-            found = reader.read_header(block, final or flush)
-            if found is None:
-                if len(block.data) > reader.max_record_bytes:
-                    raise reader.too_long(block, 0)
-                at.wanted = 2 * len(block.data)
-                return
-            at.header, at.offset, lines = found
-            at.line += lines
-            block = self._rest(block, at.offset)
-        while True:
-            scan = reader.within_limit(block, reader.scan(block, final))
-            batch = 1 if (flush and not scan.has_more) or scan.error else reader.batch_size or 1
-            ready, passed = self._take(file, block, scan, batch)
-            if ready:
-                data = np.frombuffer(ready.buffer, np.uint8, ready.ends[-1])
-                records = ready.starts, ready.ends, ready.places
-                yield ready.name, ready.offset, ready.line, ready.header, data, *records
-            if scan.error:
-                raise scan.error
-            used = int(scan.starts[passed]) if passed < len(scan.starts) else scan.used
-            at.offset += used
-            at.line += int(scan.lines_before(passed))
-            at.records += passed
-            block = self._rest(block, used)
-            if not scan.has_more:
-                break
-        at.held = [block.data]
-        # Scanning again at every piece would take quadratic time over a long record or a large batch.
-        rescans = batch > 1 and file.share[1] == 1 and not at.picked
-        at.wanted = 2 * len(block.data) if not passed else used * batch // passed if rescans else 0
-
-    def _rest(self, block: Block, used: int) -> Block:
-        at = self._at
-        buffer = memoryview(block.buffer)[used:]
-        return replace(block, offset=at.offset, line=at.line, header=at.header, buffer=buffer)
-
-    def _take(self, file: InputFile, block: Block, scan: Scan, batch: int) -> tuple[Block | None, int]:
-        """A block of whole batches, if there are any, and how many of the scan's records need not be held."""
-        at, (index, count) = self._at, file.share
-        if count > 1 or at.picked or _is_mostly_blank(scan):
-            at.picked += pick(block, scan, slice((index - at.records) % count, None, count))
-            ready, at.picked = join_picked(block, at.picked, batch)
-            return ready, len(scan.starts)
-        passed = len(scan.starts) // batch * batch
-        ready = replace(block, starts=scan.starts[:passed], ends=scan.ends[:passed]) if passed else None
-        return ready, passed
-
-
-def _is_mostly_blank(scan: Scan) -> bool:
-    if scan.used <= _MOST_BLANK_BYTES:
-        return False
-    filled = int((scan.ends - scan.starts).sum())
-    return scan.used - filled > max(filled, _MOST_BLANK_BYTES)
 
 
 _PLAIN_CONVERTERS = {"builtins", "datetime", "decimal", "numpy"}

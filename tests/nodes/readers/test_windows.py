@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from headrace.engine import Carrier, StatusError
 from headrace.nodes import ReadCsv, ReadJsonl, ReadLines
-from headrace.nodes.readers import csv_cells, line_ends, streams, text
+from headrace.nodes.readers import csv_cells, cutting, line_ends, text
 
 
 def outcome(make):
@@ -50,6 +50,6 @@ def test_tiny_limits_change_nothing(tmp_path_factory, reader, body, options, siz
         mock.patch.multiple(text, _WINDOW_BYTES=size, _MOST_RECORDS=0, ROWS_AT_ONCE=size),
         mock.patch.object(line_ends, "_STEP_BYTES", size),
         mock.patch.object(csv_cells, "_LONG_BYTES", size - 1),
-        mock.patch.object(streams, "_MOST_BLANK_BYTES", size),
+        mock.patch.object(cutting, "_MOST_BLANK_BYTES", size),
     ):
         assert outcome(make) == usual
