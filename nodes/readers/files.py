@@ -24,6 +24,7 @@ _Asked = collections.defaultdict[str, set[str]]
 """For each folder that was searched, the patterns of the names that were looked for in it."""
 
 _CHECKSUMMED_BYTES = 256 << 20
+_SAMPLE_BYTES = 1 << 20
 _NOT_DATA = {"_SUCCESS", "_metadata", "_common_metadata", "_temporary"}
 """What Spark and Dask leave beside their output. The last holds attempts that were never committed."""
 
@@ -76,6 +77,17 @@ class InputFile:
             yield from skip(decompress(self.chunks(piece_bytes // 4), self.compression, piece_bytes), start)
         except BrokenStream as broken:
             raise damaged(self.name, *broken.args) from None
+
+    def expansion(self) -> float:
+        """Estimate the bytes of content for each byte on disk, from the front. A fault is left for the reading."""
+        reached = size = 0
+        with (
+            contextlib.suppress(StatusError, OSError),
+            contextlib.closing(self.content(_SAMPLE_BYTES // 8)) as pieces,
+        ):
+            while size < _SAMPLE_BYTES and (found := next(pieces, None)):
+                reached, size = found[0], size + len(found[1])
+        return max(1.0, size / max(1, reached))
 
 
 def skip(pieces: Iterable[tuple[int, bytes]], start: int) -> Pieces:

@@ -1,20 +1,36 @@
 """Readers of formats that can only be read from the front: records in a row, perhaps compressed.
 
-One node decompresses and finds where records end, which is cheap, and cuts the content into blocks of whole
-batches. Any number of workers then parse the blocks. The cuts depend on the content alone, never on the workers.
+The splitter decompresses and finds where records end, and cuts the content into blocks of whole batches. Any
+number of workers then parse the blocks. So that one process need not touch every byte, the splitter hands over a
+small file among many as its number, and the worker that gets it cuts the same blocks for itself.
+
+A replay of the splitter must give as many outputs as before. So a job pins the size below which files are handed
+over, and one whose saved state has no such pin hands over none.
 """
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any, Unpack
 
 import numpy as np
 
-from headrace.engine import Chaining, Code, Flow, Node, NodeOptions, StatusError, check_count
+from headrace.engine import Chaining, Code, Context, Flow, Job, Node, NodeOptions, StatusError, check_count
 
 from .base import FileSource, Reader, ReaderOptions
 from .blocks import Block, Scan
 from .cutting import Cutter, Place
 from .files import InputFile, Paths, Pieces
+
+_SMALL_CONTENT_BYTES = 48 << 20
+"""A file's outputs wait for those of the files before it, so they should fit a worker's share of `memory`."""
+_LEAST_COMPRESSED_FILES, _LEAST_PLAIN_FILES = 4, 32
+"""Workers cannot share a small file, so the input must make as many of its size as a splitter could keep busy."""
+_OPTIONS_FOR_SMALL_FILES = {"name", "workers", "ordered", "on_error"}
+"""Others, such as `timeout`, would take on another meaning if an input were a whole file."""
+_PLAIN_CONVERTERS = {"builtins", "datetime", "decimal", "numpy"}
+
+type _Work = tuple[Any, ...] | int
+"""The fields of a block, or the number of a small file."""
 
 
 class StreamOptions(ReaderOptions, total=False):
@@ -35,7 +51,14 @@ class StreamReader(Reader):
         super().__init__(paths, **rest)
 
     def build(self, options: NodeOptions) -> Flow[Any]:
-        return _Split(self, f"{options.get('name') or self.kind}-split") | _Parse(self, options)
+        libraries = {getattr(each, "__module__", "").partition(".")[0] for each in self.converters().values()}
+        module = type(self).__module__
+        is_ours = module.startswith("headrace.") and libraries <= _PLAIN_CONVERTERS
+        # Other parsers may be so slow that one file needs many workers, and then the splitter is no limit.
+        is_fast = is_ours and module.startswith("headrace.nodes.readers.")
+        may_hand_over = is_fast and not self.content_may_vary and options.keys() <= _OPTIONS_FOR_SMALL_FILES
+        split = _Split(self, f"{options.get('name') or self.kind}-split", may_hand_over)
+        return split | _Parse(self, is_ours, options)
 
     def content(self, file: InputFile, start: int) -> Pieces:
         """The content from the offset `start`, which is 0 or the end of a piece. It must repeat its pieces."""
@@ -72,15 +95,36 @@ class StreamReader(Reader):
         )
 
 
-class _Split(FileSource[tuple[Any, ...]]):
-    """Emits the fields of blocks. Each call goes `piece_bytes` further on disk."""
+def _small_file_bytes(files: list[InputFile]) -> int:
+    """Return the size on disk below which a file is small. The file of median size stands for all."""
+    typical = sorted(files, key=lambda file: file.size)[len(files) // 2]
+    least_files = _LEAST_COMPRESSED_FILES if typical.compression else _LEAST_PLAIN_FILES
+    if len(files) < least_files:
+        return 0
+    share_bytes = sum(file.size for file in files) // least_files
+    return min(share_bytes, int(_SMALL_CONTENT_BYTES / typical.expansion())) + 1
 
-    def __init__(self, reader: StreamReader, name: str) -> None:
+
+class _Split(FileSource[_Work]):
+    """Each call goes `piece_bytes` further on disk. A small file is handed over in the last of its calls."""
+
+    def __init__(self, reader: StreamReader, name: str, may_hand_over: bool) -> None:
         super().__init__(reader, name, [file.size // reader.piece_bytes + 1 for file in reader.files], {})
-        self._reader = reader
+        self._reader, self._may_hand_over = reader, may_hand_over
         self.deterministic = not reader.content_may_vary
+        self._pin = f"small files of {name}"
         self._cutter: Cutter | None = None
         self._at = Place()
+
+    def claim(self, job: Job) -> contextlib.AbstractContextManager[object]:
+        """Readers of one name share a pin, which holds the least of their sizes. It outlasts a change of paths."""
+        if not job.resumed:
+            size = _small_file_bytes(self._reader.files) if self._may_hand_over else 0
+            job.pinned[self._pin] = b"%d" % min(size, int(job.pinned.get(self._pin, size)))
+        return contextlib.nullcontext()
+
+    def open(self, ctx: Context) -> None:
+        self._small_bytes = int(ctx.job.pinned.get(self._pin, 0))
 
     def snapshot(self) -> dict[str, Any]:
         return vars(self._at)
@@ -94,9 +138,14 @@ class _Split(FileSource[tuple[Any, ...]]):
             self._cutter.close()
             self._cutter = None
 
-    def process(self, item: int) -> Iterator[tuple[Any, ...]]:
+    def process(self, item: int) -> Iterator[_Work]:
         number, step, last = self.locate(item)
-        self._cutter = self._cutter or Cutter(self._reader, self._reader.files[number], self._at)
+        file = self._reader.files[number]
+        if file.size < self._small_bytes and not self._at.reached:
+            if last:
+                yield number
+            return
+        self._cutter = self._cutter or Cutter(self._reader, file, self._at)
         for block in self._cutter.blocks(None if last else step * self._reader.piece_bytes):
             data, records = np.frombuffer(block.buffer, np.uint8), (block.starts, block.ends, block.places)
             yield block.name, block.offset, block.line, block.header, data, *records
@@ -104,26 +153,32 @@ class _Split(FileSource[tuple[Any, ...]]):
             self.restore({})
 
 
-_PLAIN_CONVERTERS = {"builtins", "datetime", "decimal", "numpy"}
-
-
-class _Parse(Node[tuple[Any, ...], Any]):
+class _Parse(Node[_Work, Any]):
     stateless = True
     draws_random = False
     deterministic = True
 
-    def __init__(self, reader: StreamReader, options: NodeOptions) -> None:
+    def __init__(self, reader: StreamReader, is_ours: bool, options: NodeOptions) -> None:
         super().__init__(**options | NodeOptions(borrow=True))
         self._reader = reader
-        libraries = {
-            getattr(each, "__module__", "").partition(".")[0] for each in reader.converters().values()
-        }
-        is_ours = type(reader).__module__.startswith("headrace.") and libraries <= _PLAIN_CONVERTERS
         self.chaining = Chaining.ANY_WORKERS if is_ours and "workers" not in options else Chaining.NONE
 
     def default_name(self) -> str:
         return self._reader.kind
 
-    def process(self, item: tuple[Any, ...]) -> Iterable[Any]:
+    def may_skip(self, item: _Work) -> bool:
+        """A bad row is a `Reject`. What makes a whole file fail is damage, which is never skipped."""
+        return not isinstance(item, int)
+
+    def process(self, item: _Work) -> Iterable[Any]:
+        if isinstance(item, int):
+            return self._parse_file(item)
         name, offset, line, header, data, *records = item
         return self._reader.parse(Block(name, offset, line, header, data.data, *records))
+
+    def _parse_file(self, number: int) -> Iterator[Any]:
+        if number >= len(self._reader.files):  # a resume with `allow_changes` has found fewer files
+            return
+        with contextlib.closing(Cutter(self._reader, self._reader.files[number], Place())) as cutter:
+            for block in cutter.blocks():
+                yield from self._reader.parse(block)
