@@ -260,7 +260,7 @@ class Carrier[Out]:
         ):  # both reach a process as it starts
             self._stop(report=True)
             self._job.pinned = dict(state["pinned"])
-        self._job.id = state["job"]
+        self._job.id, self._job.resumed = state["job"], state["cut"] is not None
         self._go_to(state, changes)
 
     @property

@@ -106,6 +106,8 @@ class Job:
     """Rises with each resume. A process of an earlier attempt may live on, cut off, and must change no output."""
     replaces: str | None = None
     """After `restart=True`: the id of the job that the checkpoint held. Its output may be removed."""
+    workers: dict[str, int] = field(default_factory=dict)
+    """The most workers that each node has in this run, by its name."""
     pinned: dict[str, bytes] = field(default_factory=dict)
     """What the job saw when it first started. `claim` adds to it; it reaches every interceptor and every resume."""
 
@@ -198,6 +200,8 @@ class Node[In, Out]:
     shared_folders: tuple[os.PathLike[str], ...] = ()
     """Folders that all hosts of a cluster must see. They exist once `claim` is held."""
     chaining: Chaining = Chaining.NONE
+    input_share: float | None = None
+    """For a kind with many outputs for an input: the largest share of all its work that one input holds, if known."""
     input_encoder: Callable[[Any], Any] | None = None
     """A part of its work that its writer's workers may do for it. The function returns the item itself, or what is
     to stand for it, always the same. It neither fails nor changes or keeps the item. Bytes that it makes arrive as
@@ -255,6 +259,10 @@ class Node[In, Out]:
         The engine chooses between the two, and cuts frames as it likes.
         """
         raise NotImplementedError
+
+    def may_skip(self, item: In) -> bool:
+        """Whether `on_error="skip"` may make a dead letter of this input, on which the node has failed."""
+        return True
 
     def finish(self) -> Iterable[Out] | None:
         """Yield what is left at the end of the input. Not called after an error or a `break`."""

@@ -115,6 +115,8 @@ def _link(
     if Chaining.ANY_WORKERS in writer.node.chaining:
         options = dataclasses.replace(before.options, workers=spec.options.workers)
         before = dataclasses.replace(before, options=options, grows=spec.grows)
+    if (share := writer.node.input_share) is not None:
+        before = dataclasses.replace(before, idle_share=share * (before.options.replicas - 1))
     keeps_positions = (
         Chaining.ONE_FOR_ONE in writer.node.chaining
         and not its_effects.reaches(SKIP)

@@ -1,5 +1,6 @@
 """The graph as plain data, which the router runs without seeing a node."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from ..graph.options import Options
 from ..system import usable_cpus
 
 CALLER = "the caller"
+_MOST_IDLE_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ class Spec:
     """It is a follower whose outputs share nothing mutable with anything but its inputs."""
     expands: bool = False
     """It is the first of a segment, and may give many outputs for one input."""
+    idle_share: float = math.inf
+    """If so, the most of their time that its workers could stand idle at the end, while one does the last input."""
     is_one_for_one: bool = False
     """It comes before a node that `lends_batching`, and gives exactly one output for each input, in one try."""
     lends_batching: bool = False
@@ -70,6 +74,11 @@ class Spec:
 
     def label(self, replica: int) -> str:
         return (f"worker {replica} of " if self.options.replicas > 1 else "") + f"node {self.name!r}"
+
+    @property
+    def may_lead_long(self) -> bool:
+        """Whether its inputs are so many that it does little harm if each holds much of a chain's work."""
+        return not self.expands or self.idle_share <= _MOST_IDLE_SHARE
 
     @property
     def shares_work(self) -> bool:

@@ -78,6 +78,7 @@ def make_plan(
             spec.name, [inlet.buffer for each in inlets for inlet in each if inlet.stage == number]
         )
     specs = plan_chains(specs, steps, open_ends, initializer) if chain else specs
+    job.workers = {spec.name: spec.options.replicas for spec in specs}
     return Plan(specs, tuple(open_ends), job, _window_bytes(specs, memory), max_errors), steps
 
 

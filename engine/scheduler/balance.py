@@ -30,8 +30,8 @@ _MEMORY = 0.5
 _NO_WORSE = 1.02
 _CLEARLY_BETTER = 1.2
 _WORTH_A_MOVE = 0.002
-_LONGEST_INPUT_S = 0.2
-"""Workers cannot share the outputs of one input, so a head with many of them leads only as much work as this."""
+_LONG_INPUT_S = 0.2
+"""Workers cannot share the outputs of one input, which matters if a head leads more work than this with each."""
 
 
 @dataclass
@@ -145,8 +145,7 @@ class Balance:
         links_s = [
             self._measured[n].hand_over_s * weight for n, weight in zip(segment, weights[1:], strict=False)
         ]
-        first = self._plan.specs[segment[0]]
-        workers = first.options.replicas
+        workers = self._plan.specs[segment[0]].options.replicas
         return Model(
             [active_s[number] for number in segment],
             [0.0, *edges_s, 0.0],
@@ -155,8 +154,16 @@ class Balance:
             cpu_s,
             self._plan.cpus,
             max(others, default=0.0),
-            _LONGEST_INPUT_S if first.expands and workers > 1 else math.inf,
+            self._long_lead_cost(segment[0]),
         )
+
+    def _long_lead_cost(self, head: int) -> float:
+        """Only one worker's outputs are passed on at a time, so those of a long input must fit its window."""
+        spec = self._plan.specs[head]
+        if not spec.expands or spec.options.replicas == 1:
+            return 1.0
+        fits = self._sizers[head].output_bytes < self._plan.window_bytes or not spec.options.ordered
+        return 1 + spec.idle_share / 2 if spec.may_lead_long and fits else math.inf
 
 
 @dataclass(frozen=True)
@@ -173,7 +180,8 @@ class Model:
     """Of the whole graph, without the segment's edges."""
     cpus: int
     others_s: float
-    longest_lead_s: float = math.inf
+    long_lead_cost: float = 1.0
+    """How many times longer the segment takes if each input of its first node holds much of a chain's work."""
 
     def time_s(self, links: set[int]) -> float:
         heads = [place for place in range(len(self.steps_s) + 1) if place not in links]
@@ -183,14 +191,13 @@ class Model:
             + (self.edges_s[head] + self.edges_s[end]) / 2
             for head, end in itertools.pairwise(heads)
         ]
-        if 1 in links and chains_s[0] > self.longest_lead_s:
-            return math.inf
+        factor = self.long_lead_cost if 1 in links and chains_s[0] > _LONG_INPUT_S else 1.0
         cpu_s = (
             self.cpu_s
             + sum(self.edges_s[head] for head in heads)
             + sum(self.links_s[place] for place in links)
         )
-        return max(max(chains_s) / self.workers, cpu_s / self.cpus, self.others_s)
+        return factor * max(max(chains_s) / self.workers, cpu_s / self.cpus, self.others_s)
 
     def joined(self, links: set[int], least_saving: float = 0.0) -> set[int]:
         """Add every link that costs no time, and that of every step which costs less than the edge into it.

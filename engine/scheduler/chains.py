@@ -29,10 +29,10 @@ class Chains:
         self.links = {
             n
             for n, spec in enumerate(plan.specs)
-            if spec.follows and not plan.specs[spec.inlets[0].stage].expands
+            if spec.follows and plan.specs[spec.inlets[0].stage].may_lead_long
         }
         """The nodes that are run by their writer's interceptors. One input of a head that expands may hold minutes of
-        work, which its workers could not share, so the node after such a head starts apart."""
+        work, which its workers could not share, so the node after it starts apart unless its inputs are many."""
         self.wanted = set(self.links)
         self.unborn: list[Replica] = []
         """The replicas for which the driver is to start an interceptor."""

@@ -201,7 +201,8 @@ class Runner:
             raise _Over(FAILED, self._failure(error, f"while decoding item {position}")) from None
         # State that was built with this item cannot be built again without it.
         was_processed = self._spec.stateful and command.replay is not None and index < command.replay.done
-        if self._options.on_error != "skip" or (was_processed and not condemned):
+        may_skip = self._options.on_error == "skip" and self._instances.template.may_skip(item)
+        if not may_skip or (was_processed and not condemned):
             raise _Over(FAILED, self._failure(error, f"on item {position}: {brief(item)}"))
         self._outbox.reject(self._letter(error, item, position), ends_input=True)
 

@@ -25,6 +25,8 @@ _SMALL_CONTENT_BYTES = 48 << 20
 """A file's outputs wait for those of the files before it, so they should fit a worker's share of `memory`."""
 _LEAST_COMPRESSED_FILES, _LEAST_PLAIN_FILES = 4, 32
 """Workers cannot share a small file, so the input must make as many of its size as a splitter could keep busy."""
+_LEAST_WORKERS = 2
+"""A parser with one worker is faster if the splitter unpacks beside it."""
 _OPTIONS_FOR_SMALL_FILES = {"name", "workers", "ordered", "on_error"}
 """Others, such as `timeout`, would take on another meaning if an input were a whole file."""
 _PLAIN_CONVERTERS = {"builtins", "datetime", "decimal", "numpy"}
@@ -57,8 +59,14 @@ class StreamReader(Reader):
         # Other parsers may be so slow that one file needs many workers, and then the splitter is no limit.
         is_fast = is_ours and module.startswith("headrace.nodes.readers.")
         may_hand_over = is_fast and not self.content_may_vary and options.keys() <= _OPTIONS_FOR_SMALL_FILES
-        split = _Split(self, f"{options.get('name') or self.kind}-split", may_hand_over)
-        return split | _Parse(self, is_ours, options)
+        small_bytes = _small_file_bytes(self.files) if may_hand_over and self.files else 0
+        split = _Split(self, options.get("name") or self.kind, small_bytes)
+        parse = _Parse(self, is_ours, options)
+        sizes = [
+            file.size if file.size < small_bytes else min(file.size, self.piece_bytes) for file in self.files
+        ]
+        parse.input_share = max(sizes, default=0) / max(1, sum(file.size for file in self.files))
+        return split | parse
 
     def content(self, file: InputFile, start: int) -> Pieces:
         """The content from the offset `start`, which is 0 or the end of a piece. It must repeat its pieces."""
@@ -108,9 +116,10 @@ def _small_file_bytes(files: list[InputFile]) -> int:
 class _Split(FileSource[_Work]):
     """Each call goes `piece_bytes` further on disk. A small file is handed over in the last of its calls."""
 
-    def __init__(self, reader: StreamReader, name: str, may_hand_over: bool) -> None:
+    def __init__(self, reader: StreamReader, parser: str, small_bytes: int) -> None:
+        name = f"{parser}-split"
         super().__init__(reader, name, [file.size // reader.piece_bytes + 1 for file in reader.files], {})
-        self._reader, self._may_hand_over = reader, may_hand_over
+        self._reader, self._parser, self._small_bytes = reader, parser, small_bytes
         self.deterministic = not reader.content_may_vary
         self._pin = f"small files of {name}"
         self._cutter: Cutter | None = None
@@ -119,7 +128,7 @@ class _Split(FileSource[_Work]):
     def claim(self, job: Job) -> contextlib.AbstractContextManager[object]:
         """Readers of one name share a pin, which holds the least of their sizes. It outlasts a change of paths."""
         if not job.resumed:
-            size = _small_file_bytes(self._reader.files) if self._may_hand_over else 0
+            size = self._small_bytes if job.workers.get(self._parser, 1) >= _LEAST_WORKERS else 0
             job.pinned[self._pin] = b"%d" % min(size, int(job.pinned.get(self._pin, size)))
         return contextlib.nullcontext()
 

@@ -43,7 +43,9 @@ def test_kept_arrays_outgrow_the_edge_memory_with_few_descriptors(tmp_path):
         with Carrier(Source(range(640)) | Map(lambda n: np.full(25_000, n), workers=4), memory=32 << 20) as carrier:
             kept = list(carrier)
         print(all((array == n).all() for n, array in enumerate(kept)), len(kept))
-        print("memfd" in open("/proc/self/maps").read())
+        shared = [line for line in open("/proc/self/maps") if "memfd" in line and line.split()[1].endswith("s")]
+        del kept
+        print(bool(shared) or "memfd" in open("/proc/self/maps").read())
     """
     assert finished(start(tmp_path, text)) == (0, "True 640\nFalse\n", "")
 

@@ -26,7 +26,7 @@ def links(steps_us, workers=1, cpus=8, cpu_us=None, others_us=0, edge_us=1, link
         pytest.param({"steps_us": [900, 20, 30]}, {2}, id="light steps beside a heavy one"),
         pytest.param({"steps_us": [900] * 3, "others_us": 5000}, {1, 2}, id="a slower node elsewhere"),
         pytest.param(
-            {"steps_us": [9, 900, 9], "workers": 2, "cpus": 2, "longest_lead_s": 200},
+            {"steps_us": [9, 900, 9], "workers": 2, "cpus": 2, "long_lead_cost": float("inf")},
             {2},
             id="too much work for one input of the head",
         ),

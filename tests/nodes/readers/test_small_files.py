@@ -16,7 +16,7 @@ from headrace.nodes import ReadCsv, ReadJsonl, ReadLines, ReadTFRecord, WriteJso
 from headrace.nodes.readers import streams
 from headrace.nodes.tfexample.records import frame
 
-FILES, ROWS = 5, 60
+FILES, ROWS, LEAST_WORKERS = 5, 60, streams._LEAST_WORKERS
 ALL = list(range(FILES * ROWS))
 
 
@@ -24,6 +24,7 @@ ALL = list(range(FILES * ROWS))
 def several_blocks_in_a_file(monkeypatch):
     for kind in (ReadCsv, ReadJsonl, ReadLines, ReadTFRecord):
         monkeypatch.setattr(kind, "piece_bytes", 1024)
+    monkeypatch.setattr(streams, "_LEAST_WORKERS", 1)
 
 
 def line_of(number):
@@ -69,6 +70,11 @@ def same_outcome(reader):
         expected = outcome(reader)
     assert outcome(reader) == expected
     return expected
+
+
+def test_one_worker_leaves_the_unpacking_to_the_splitter(tmp_path, monkeypatch):
+    monkeypatch.setattr(streams, "_LEAST_WORKERS", LEAST_WORKERS)
+    assert parser_inputs(ReadJsonl(write(tmp_path))) > parser_inputs(ReadJsonl(tmp_path, workers=2)) == FILES
 
 
 def test_which_files_are_handed_over(tmp_path, monkeypatch):
