@@ -147,7 +147,8 @@ class Filter[In](Calling[In, In], Transform[In, In]):
     def apply(self, item: In) -> In:
         if self.is_async:
             return self._awaited(item)  # type: ignore[return-value]
-        return item if self.call(item) else SKIP
+        call = self.call
+        return item if call(item) else SKIP
 
     async def _awaited(self, item: In) -> In:
         return item if await self.call(item) else SKIP
@@ -201,10 +202,14 @@ class Scan[In, Out](Folding[In, Out], Transform[In, Out]):
     """`fn(state, item)` returns `(state, output)`."""
 
     def apply(self, item: In) -> Out:
-        key, states = self._key and self._key(item), self._states
-        if (state := states.get(key, SKIP)) is SKIP:
+        call, key_of, states = (
+            self.call,
+            self._key,
+            self._states,
+        )  # a call through `self` looks for a method first
+        if (state := states.get(key := key_of and key_of(item), SKIP)) is SKIP:
             key, state = self.admit(key)
-        states[key], output = self.call(state, item)
+        states[key], output = call(state, item)
         return output  # type: ignore[no-any-return]
 
 
@@ -212,10 +217,10 @@ class Reduce[In, Out](Folding[In, Out]):
     """Emits the last `state = fn(state, item)` at the end; with a key, `(key, state)` for each key."""
 
     def process(self, item: In) -> None:
-        key, states = self._key and self._key(item), self._states
-        if (state := states.get(key, SKIP)) is SKIP:
+        call, key_of, states = self.call, self._key, self._states
+        if (state := states.get(key := key_of and key_of(item), SKIP)) is SKIP:
             key, state = self.admit(key)
-        states[key] = self.call(state, item)
+        states[key] = call(state, item)
 
     def finish(self) -> Iterable[Any]:
         if not self._key:

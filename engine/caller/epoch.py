@@ -11,7 +11,17 @@ from headrace.storage import HeadraceError
 from ..errors import WorkerDied
 from ..pickling import Classes
 from ..protocol.failure import Failure
-from ..protocol.messages import DONE, WORK, Began, Begin, CaughtUp, Command, Ended, Message, Pause, Published
+from ..protocol.messages import (
+    WORK,
+    Began,
+    Begin,
+    CaughtUp,
+    Command,
+    Consumed,
+    Ended,
+    Message,
+    Pause,
+)
 from ..runtimes.session import Session
 from ..scheduler.edge import Error
 from ..transport.codec import ITEMS_AT_ONCE
@@ -116,9 +126,8 @@ class Epoch:
                                 self._cursor = position, (unread := iter(piece))
                                 yield from unread
                                 self.check_current()
-                        if loans is not None and (keep := loans.end_command()) is not None:
-                            self._guarded(self._session.send, keep)
-                        self._guarded(self._session.send, Published(DONE, end - start))
+                        answer = Consumed(end - start) if loans is None else loans.answer(end - start)
+                        self._guarded(self._session.send, answer)
         except GeneratorExit:
             if not self._superseded:
                 with contextlib.suppress(WorkerDied, OSError):

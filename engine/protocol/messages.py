@@ -220,12 +220,13 @@ class Pause(NamedTuple):
     """From the caller: its loop was left, so start no more work."""
 
 
-class Keep(NamedTuple):
-    """From the caller, whose loop owns arrays that lie in its commands' frames. It numbers those commands itself."""
+class Consumed(NamedTuple):
+    """From the caller: its answer to its oldest command. Its loop may own arrays that lie in the command's frames."""
 
-    number: int | None
-    """If the frames of the oldest command must outlast its answer, the number of that command."""
-    returned: list[int]
+    done: int
+    kept: int | None = None
+    """If so, a number for the command."""
+    returned: Sequence[int] = ()
     """The commands whose frames need no longer be kept."""
 
 
@@ -279,5 +280,18 @@ KINDS: tuple[type[tuple[Any, ...]], ...] = (
     GaveBack,
     Broken,
 )
-KINDS += (Repeated, Begin, Pause, Keep, Commit, Began, CaughtUp, Skipped, Restarted, Drained, Ended, Closed)
+KINDS += (
+    Repeated,
+    Begin,
+    Pause,
+    Consumed,
+    Commit,
+    Began,
+    CaughtUp,
+    Skipped,
+    Restarted,
+    Drained,
+    Ended,
+    Closed,
+)
 Message = tuple[Any, ...]

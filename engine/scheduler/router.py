@@ -14,6 +14,7 @@ from ..errors import TooManyErrors
 from ..planning.plan import CALLER, Plan, Spec
 from ..protocol.messages import (
     COMMIT,
+    DONE,
     SNAPSHOT,
     WORK,
     Assignment,
@@ -23,12 +24,12 @@ from ..protocol.messages import (
     Broken,
     CaughtUp,
     Commit,
+    Consumed,
     Doomed,
     Drained,
     Ended,
     EpochStart,
     GaveBack,
-    Keep,
     Message,
     Pause,
     Published,
@@ -166,11 +167,12 @@ class Router:
             self.break_down(message.failure)
         elif type(message) is Begin:
             self._begin_epoch(message)
-        elif type(message) is Keep:
-            if message.number is not None:
-                self._lent[message.number] = replace_held((), replica.commands[0].columns)
+        elif type(message) is Consumed:
+            if message.kept is not None:
+                self._lent[message.kept] = replace_held((), replica.commands[0].columns)
             for number in message.returned:
                 replace_held(self._lent.pop(number), ())
+            self._published(replica, Published(DONE, message.done))
         elif type(message) is Pause:
             self.paused = True
         elif type(message) is Commit:

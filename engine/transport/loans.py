@@ -16,7 +16,7 @@ import numpy as np
 import numpy.typing as npt
 
 from .. import system
-from ..protocol.messages import Keep
+from ..protocol.messages import Consumed
 from .arena import Arena, Block
 
 LEAST_BYTES = 64 << 10
@@ -67,8 +67,8 @@ class Loans:
             lent.owners.append((weakref.ref(owner, lambda _: dead.append(command)), region))
             return owner
 
-    def end_command(self) -> Keep | None:
-        """What the router must hear before the command in hand is answered, if anything."""
+    def answer(self, done: int) -> Consumed:
+        """End the command in hand."""
         with _lock:
             while self._dead:
                 lent = self._lent[command := self._dead.popleft()]
@@ -77,9 +77,7 @@ class Loans:
                     self._size -= self._lent.pop(command).size
             command, before, self._kept = self._command, self._kept, set(self._lent)
             self._command += 1
-            if before == self._kept:
-                return None
-            return Keep(command if command in self._kept else None, list(before - self._kept))
+            return Consumed(done, command if command in self._kept else None, list(before - self._kept))
 
     def detach(self) -> None:
         with _lock:

@@ -28,7 +28,7 @@ Shape = tuple[str, Any, tuple[Any, ...]]
 """A form, its detail, and the shapes of its parts:
 
     atom     likely type       a number, string, date or the like; see `atoms`
-    flat     list or dict      any number of atoms, with atoms for keys
+    flat     container type    a list, tuple or dict of any number of atoms, with atoms for keys
     array    dtype             an array of numbers, of any dimensions
     dict     keys              a part for each key
     tuple    class             a part for each place
@@ -38,7 +38,6 @@ Shape = tuple[str, Any, tuple[Any, ...]]
 ATOM: Shape = ("atom", int, ())
 PRIVATE: Shape = ("private", None, ())
 BYTES: Shape = ("atom", bytes, ())
-FLAT_DICT: Shape = ("flat", dict, ())
 
 _LARGE_CELL_BYTES = 4 << 10
 """An array in a row gets a block from this size, less than `LARGE_BYTES`, because such a block costs less to make."""
@@ -67,12 +66,24 @@ def shape_for(item: Any, before: Shape) -> Shape:
         shape = _describe(item, itertools.count(), 0)
     except _Shapeless:
         return PRIVATE if private_bytes(item) else before
-    keys_vary = _is_flat_dict(shape) and _is_flat_dict(before) and shape[1] != before[1]
-    return FLAT_DICT if keys_vary else shape
+    return _covering(shape, before)
 
 
-def _is_flat_dict(shape: Shape) -> bool:
-    return shape == FLAT_DICT or (shape[0] == "dict" and all(part[0] == "atom" for part in shape[2]))
+def _covering(shape: Shape, before: Shape) -> Shape:
+    """The shape, with a flat container wherever the one `before` had atoms too, but others."""
+    form, detail, parts = shape
+    if (form, detail, len(parts)) == (*before[:2], len(before[2])):
+        return form, detail, tuple(map(_covering, parts, before[2], strict=True))
+    kind = _container_of_atoms(shape)
+    return ("flat", kind, ()) if kind and kind is _container_of_atoms(before) else shape
+
+
+def _container_of_atoms(shape: Shape) -> type | None:
+    form, detail, parts = shape
+    kind = (
+        dict if form == "dict" else detail if form == "flat" or (form, detail) == ("tuple", tuple) else None
+    )
+    return kind if all(part[0] == "atom" for part in parts) else None
 
 
 def _describe(value: Any, counter: Iterator[int], depth: int) -> Shape:
@@ -204,7 +215,7 @@ class _Code:
             return self._leaf(value)
         kind: Any = {"array": np.ndarray, "dict": dict}.get(form, detail)
         self._require(f"type({value}) is {self._name(kind)}")
-        if form != "tuple":
+        if not issubclass(kind, tuple):
             self._mutable[kind].append(value)
         if form == "flat":
             self.checks.append(f"left -= {FIELD_BYTES} * len({value})")
@@ -214,6 +225,8 @@ class _Code:
             else:
                 self.checks.append(f"for atom in {value}:")
             self._check_atom("atom", int, indent="    ")
+            if kind is tuple:
+                return self._leaf(value)
             return self._leaf(f"{value}.copy()") + ".copy()"  # so that nothing but the item refers to it
         if form == "array":
             return self._visit_array(value, self._name(np.dtype(detail)))
