@@ -40,6 +40,9 @@ parser.add_argument("--repeats", type=int, help="rounds: 3, or 5 for a whole pip
 group = parser.add_argument_group("whole pipelines", "The row `pipelines` runs them all.")
 group.add_argument("--quick", action="store_true", help="use smaller sizes and only the main peers")
 group.add_argument("--variant", action="store_true", help="use inputs of other shapes and sizes")
+group.add_argument(
+    "--long", action="store_true", help="use four times the input, so that start-up counts for less"
+)
 group.add_argument("--only", metavar="NAME[,NAME]", help="run the contenders whose names hold one of these")
 group.add_argument("--data", metavar="DIR", type=Path, default=Inputs.data, help="keep generated inputs here")
 arguments = parser.parse_args()
@@ -48,7 +51,7 @@ if unknown := [row for row in arguments.rows if row not in known]:
 if arguments.repeats is not None and arguments.repeats < 1:
     parser.error("--repeats must be at least 1")
 plan = pipelines.Plan(
-    Inputs(arguments.quick, arguments.variant, arguments.data.absolute()),
+    Inputs(arguments.quick, arguments.variant, arguments.long, arguments.data.absolute()),
     arguments.repeats or (3 if arguments.quick else 5),
     arguments.only.split(",") if arguments.only else [],
 )

@@ -54,7 +54,7 @@ def headrace_in_place(row: str, chunk: int, count: int) -> Passes:
         return array
 
     with Carrier(Source(range(count)) | Map(big, workers=WORKERS)) as carrier:
-        yield carrier.borrowed
+        yield carrier.__iter__
 
 
 def headrace_borrowed(row: str, chunk: int, count: int) -> Passes:

@@ -19,10 +19,12 @@ _PEERS = {
 }
 _OTHERS = {
     "image": {"headrace_borrowed": "Headrace, borrowed"},
-    "big": {"headrace_in_place": "Headrace, empty and borrowed"},
+    "big": {"headrace_in_place": "Headrace, with empty"},
     "cpu": {"one_process": "one process"},
     "uneven": {"one_process": "one process"},
 }
+_BESIDE_POOL = {"row", "history", "ragged", "mixed", "text"}
+"""These rows vary another, and have one peer."""
 _PASS_S = 2.0
 _CHECKED_SHARE = 10
 
@@ -51,8 +53,8 @@ def _tuned(row: str, contender: str, expected: object) -> tuple[int, int]:
 def throughput(row: str, repeats: int) -> None:
     workload = WORKLOADS[row]
     expected = workload.consume(map(workload.make, range(workload.count // _CHECKED_SHARE)))
-    contenders = {}
-    for contender, label in {"headrace": "Headrace", **_OTHERS.get(row, {}), **_PEERS}.items():
+    contenders, peers = {}, {"pool": _PEERS["pool"]} if row in _BESIDE_POOL else _PEERS
+    for contender, label in {"headrace": "Headrace", **_OTHERS.get(row, {}), **peers}.items():
         chunk, count = _tuned(row, contender, expected)
 
         def measure(contender: str = contender, chunk: int = chunk, count: int = count) -> Measurement:

@@ -35,6 +35,33 @@ def cpu(index: int) -> int:
     return _spin(index, 56_000)
 
 
+def text(index: int) -> int:
+    """Work of about the same length as `cpu`, of a more usual kind."""
+    return len("".join([str(number * number).upper() for number in range(12_000)])) + index
+
+
+def row(index: int) -> tuple[Any, ...]:
+    return index, "text", [index, index + 1]
+
+
+def history(index: int) -> dict[str, Any]:
+    return {
+        "id": index,
+        "item": index + 7,
+        "time": index * 3,
+        "history": tuple(range(index, index + index % 11)),
+    }
+
+
+def ragged(index: int) -> dict[str, Any]:
+    events = [{"kind": kind, "value": 0.5} for kind in range(index % 3)]
+    return {"id": index, "user": {"name": "x", "tags": ["a", "b"][: index % 3]}, "events": events}
+
+
+def mixed(index: int) -> Any:
+    return (index, None) if index % 3 else {0: index, 1: [index]}
+
+
 def uneven(index: int) -> int:
     """One item in 50 costs 100 times more. Which ones follows no pattern that a round robin could fit."""
     heavy = index % 50 == (index // 50 * 2654435761 >> 8) % 50
@@ -56,6 +83,13 @@ def _sum_dicts(results: Any) -> int:
     return total
 
 
+def _sum_firsts(results: Any) -> int:
+    total = 0
+    for item in results:
+        total += item[0]
+    return total
+
+
 @dataclass(frozen=True)
 class Workload:
     make: Callable[[int], Any]
@@ -70,6 +104,11 @@ WORKLOADS = {
     "image": Workload(image, 20_000, _sum_arrays, 602_112, (1, 4, 16)),
     "big": Workload(big, 400, _sum_arrays, 16 << 20, (1,)),
     "tiny": Workload(tiny, 4_000_000, _sum_dicts, 100, (1000, 4000, 16_000)),
+    "row": Workload(row, 3_000_000, _sum_firsts, 100, (1000, 4000)),
+    "history": Workload(history, 2_000_000, _sum_dicts, 200, (250, 1000, 4000)),
+    "ragged": Workload(ragged, 1_000_000, _sum_dicts, 300, (250, 1000, 4000)),
+    "mixed": Workload(mixed, 3_000_000, _sum_firsts, 100, (1000, 4000)),
+    "text": Workload(text, 4000, sum, 100, (8, 32)),
     "cpu": Workload(cpu, 4000, sum, 100, (8, 32)),
     "uneven": Workload(uneven, 6000, sum, 100, (2, 16)),
 }

@@ -15,6 +15,7 @@ from headrace.engine import (
     NodeOptions,
     Pick,
     check_count,
+    empty,
     refuse_state,
 )
 
@@ -186,12 +187,11 @@ class Rebatch(RowBuffer):
 
     def process(self, item: Mapping[str, Any]) -> Iterator[Columns]:
         self.put(item)
-        if self.row_count >= self.n:
-            rows = self.take_all()
-            whole = rows.num_rows // self.n * self.n
-            self.put(rows.take(slice(whole, None)))
-            for start in range(0, whole, self.n):
-                yield rows.take(slice(start, start + self.n))
+        while self.row_count >= self.n:
+            last, surplus = self._parts.pop(), self.row_count - self.n
+            parts = [*self._parts, last.take(slice(last.num_rows - surplus))]
+            self._parts, self.row_count = [last.take(slice(-surplus, None))] if surplus else [], surplus
+            yield Columns.concatenate(parts, empty) if len(parts) > 1 else parts[0]
 
     def finish(self) -> Iterator[Columns]:
         if self.row_count and not self._drop_last:

@@ -14,6 +14,7 @@ import numpy.typing as npt
 from headrace.engine import divide
 
 _SMALL_ROW_BYTES = 4096
+type _Make = Callable[[tuple[int, ...], np.dtype[Any]], npt.NDArray[Any]]
 
 
 class Columns(Mapping[str, npt.NDArray[Any]]):
@@ -29,11 +30,12 @@ class Columns(Mapping[str, npt.NDArray[Any]]):
         self.num_rows: int = next(iter(lengths.values()), 0) or 0
 
     @classmethod
-    def concatenate(cls, parts: Sequence[Columns]) -> Self:
+    def concatenate(cls, parts: Sequence[Columns], make: _Make = np.empty) -> Self:
+        """`make` gives each new array, as `numpy.empty` does."""
         for part in parts:
             if part.keys() != parts[0].keys():
                 raise ValueError(f"cannot join Columns with the fields {list(parts[0])} and {list(part)}")
-        return cls({name: join_arrays([part[name] for part in parts], repr(name)) for name in parts[0]})
+        return cls({name: join_arrays([part[name] for part in parts], repr(name), make) for name in parts[0]})
 
     def take(self, rows: slice | npt.NDArray[Any]) -> Self:
         """The rows that a slice, an array of indices or a mask picks."""
@@ -124,12 +126,13 @@ def common_dtype(dtypes: set[np.dtype[Any]], what: str) -> np.dtype[Any]:
     raise ValueError(f"{what} has the dtypes {sorted(map(str, dtypes))}; convert them to one")
 
 
-def join_arrays(arrays: Sequence[npt.NDArray[Any]], what: str) -> npt.NDArray[Any]:
+def join_arrays(arrays: Sequence[npt.NDArray[Any]], what: str, make: _Make = np.empty) -> npt.NDArray[Any]:
     arrays = [array for array in arrays if len(array)] or arrays[:1]
     dtype = common_dtype({array.dtype for array in arrays}, what)
     if any(isinstance(array, np.ma.MaskedArray) for array in arrays):
         return np.ma.concatenate(arrays)
-    return np.concatenate(arrays, dtype=dtype)
+    shape = sum(map(len, arrays)), *arrays[0].shape[1:]
+    return np.concatenate(arrays, out=make(shape, dtype))
 
 
 def dataclass_values(instance: Any) -> dict[str, Any]:

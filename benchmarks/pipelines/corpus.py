@@ -72,7 +72,7 @@ def write_shards(folder: Path, count: int, shards: int, mean_sentences: int, tag
 class Corpus(Workload):
     def __init__(self, inputs: Inputs) -> None:
         count, shards, sentences = (30_000, 6, 80) if inputs.variant else (120_000, 32, 20)
-        self.count = inputs.scaled(count)
+        self.count, shards = inputs.scaled(count), max(shards, inputs.scaled(shards))
         self.folder = inputs.generated(write_shards, self.count, shards, sentences, inputs.variant)
         self.shards = sorted(self.folder.iterdir())
         self.title = f"{self.count:,} documents of about {sentences * 0.075:.1f} kB in {shards} shards"

@@ -27,7 +27,7 @@ class Purchases(Workload):
     def __init__(self, inputs: Inputs) -> None:
         if not _PUBLIC.exists():
             raise FileNotFoundError(f"the public data is not at {_PUBLIC}")
-        self.count, self.path = inputs.scaled(_ROWS), _PUBLIC
+        self.count, self.path = min(_ROWS, inputs.scaled(_ROWS)), _PUBLIC
         if inputs.quick or inputs.variant:
             self.path = inputs.generated(write_purchases, self.count, inputs.variant) / _PUBLIC.name
         self.title = f"{self.count:,} purchases in order of {'time' if inputs.variant else 'user'}"

@@ -21,10 +21,11 @@ class Inputs:
 
     quick: bool = False
     variant: bool = False
+    long: bool = False
     data: Path = Path(tempfile.gettempdir(), f"headrace-benchmarks-{os.getuid()}")
 
     def scaled(self, count: int) -> int:
-        return count // 4 if self.quick else count
+        return count // 4 if self.quick else count * 4 if self.long else count
 
     def generated(self, write: Callable[..., object], *parameters: object) -> Path:
         """Return the folder that `write(folder, *parameters)` fills. It is called only if there is none yet."""

@@ -76,13 +76,13 @@ class FrameBuilder:
 
     def write_for(self, step: Step) -> None:
         """The outputs are this step's from now on. Only while it is empty."""
-        self.reader_keys, self._encodes = step.reader_keys, step.encoder is not None
+        self.reader_keys, self.encodes = step.reader_keys, step.encoder is not None
         self._divides = any(key.workers > 1 for key in step.reader_keys)
-        if self._encodes and self.shape == ATOM:
+        if self.encodes and self.shape == ATOM:
             self.reshape(BYTES)
 
     def as_sent(self, item: Any) -> Any:
-        return EncodedRow(item) if self._encodes and type(item) is bytes else item
+        return EncodedRow(item) if self.encodes and type(item) is bytes else item
 
     def reshape(self, shape: Shape) -> None:
         """Only while it has no rows."""
@@ -207,7 +207,7 @@ class FrameBuilder:
         def bulks(part: int) -> list[tuple[int, int, bytes]]:
             return [(start, start + bulk.size, bulk.pickles[part]) for start, bulk in self._bulks]
 
-        if self._encodes and self.shape[0] in ("atom", "private"):
+        if self.encodes and self.shape[0] in ("atom", "private"):
             if not self._pickled and set(map(type, items)) == {bytes}:
                 return items
             pickled = set(self._pickled)

@@ -7,6 +7,8 @@ from ..transport.link import Link
 from .interceptor import Interceptor
 
 _TICK_S = 0.03
+_SINK_TICK_S = 0.15
+"""For outputs that are encoded for a sink, which shows them only when it commits."""
 _OVERDUE_S = 0.1
 
 
@@ -24,7 +26,7 @@ class Ticker(threading.Thread):
         outbox = self._interceptor.outbox
         while not self._stopped.is_set() and self._needed.wait():
             started = outbox.commands_started
-            if self._stopped.wait(_TICK_S):
+            if self._stopped.wait(_SINK_TICK_S if outbox.builder.encodes else _TICK_S):
                 return
             if outbox.commands_started == started:
                 with contextlib.suppress(Exception):  # the node's own thread will meet it, and report it

@@ -9,6 +9,7 @@ from ..protocol.messages import Cost
 _NOISE = 1.25
 """A virtual machine loses time that the system does not report, so up to this much of the CPU time is no waiting."""
 _SLOW_S = 0.12
+_MUCH_SLOWER = 2
 _LONGEST_GAP_S = 1.0
 _GAP_SHARE = 0.5
 """The gaps between timed commands grow with the time that the chain has had its present length."""
@@ -34,7 +35,7 @@ class Stopwatch:
     def __init__(self, measures_costs: bool) -> None:
         self._measures_costs = measures_costs
         self._started = self._first_timed = self._next_timed = 0.0
-        self._cpu_s = self._queued_s = 0.0
+        self._cpu_s = self._queued_s = self._timed_s = 0.0
         self.is_timing = False
         """The command in hand is one whose costs are measured."""
         self.timers: list[Timer] = []
@@ -60,10 +61,12 @@ class Stopwatch:
     def costs(self, inputs: int) -> list[Cost] | None:
         """The head is charged with all that is not a follower's, such as decoding and encoding."""
         if not self.is_timing:
-            if self._measures_costs and self.busy_s > _SLOW_S:  # some step may wait now and then
+            if self._measures_costs and self.busy_s > max(_SLOW_S, self._timed_s * _MUCH_SLOWER):
+                # Some step may wait now and then.
                 self._first_timed = self._next_timed = time.perf_counter()
             return None
         busy_s, cpu_s = self.busy_s or 1e-9, time.process_time() - self._cpu_s
+        self._timed_s = busy_s
         active_s = busy_s - (system.queued_s() - self._queued_s)
         active = (active_s if active_s > cpu_s * _NOISE else min(cpu_s, busy_s)) / busy_s
         followers = self.timers[1:]

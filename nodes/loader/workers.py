@@ -10,6 +10,7 @@ from headrace.engine import Context, EndOfStream, SourceNode, Transform
 
 from .recipe import Recipe, Request
 from .seeds import Seeder
+from .stacking import Stacker
 
 _worker_info: WorkerInfo | None = None
 
@@ -42,23 +43,14 @@ def get_worker_info() -> WorkerInfo | None:
     return _worker_info
 
 
-def _become_worker(info: WorkerInfo, with_torch: bool) -> Seeder:
+def _become_worker(info: WorkerInfo, with_torch: bool, stacker: Stacker) -> Seeder:
     global _worker_info
     _worker_info = info
     if with_torch:
         importlib.import_module("torch").set_num_threads(1)
         utils = sys.modules["torch.utils.data._utils"]
         utils.worker._worker_info = info
-
-        # In a worker torch would stack into a new file in /dev/shm, which is slow and of no use here.
-        def stack(batch: Any, **options: Any) -> Any:
-            utils.worker._worker_info = None
-            try:
-                return utils.collate.collate_tensor_fn(batch, **options)
-            finally:
-                utils.worker._worker_info = info
-
-        utils.collate.default_collate_fn_map[sys.modules["torch"].Tensor] = stack
+        utils.collate.default_collate_fn_map[sys.modules["torch"].Tensor] = stacker
     return Seeder(with_torch)
 
 
@@ -97,7 +89,12 @@ class Fetch(Transform[Request, Any]):
         recipe = self._recipe
         seed = recipe.worker_seed(self._first_epoch, recipe.rank * ctx.workers + ctx.replica)
         self._info = WorkerInfo(ctx.replica, ctx.workers, seed, recipe.dataset)
-        self._seeder = _become_worker(self._info, recipe.with_torch)
+        self._stacker = Stacker()
+        self._seeder = _become_worker(self._info, recipe.with_torch, self._stacker)
+        # Another function might keep a tensor, and change it after it was sent.
+        self._stacker.uses_edge_memory = (
+            recipe.with_torch and recipe.collate is sys.modules["torch.utils.data"].default_collate
+        )
         self._seeder.seed(seed)
         if recipe.worker_init_fn is not None:
             recipe.worker_init_fn(ctx.replica)
@@ -105,7 +102,7 @@ class Fetch(Transform[Request, Any]):
     def apply(self, item: Request) -> Any:
         recipe, (number, workers) = self._recipe, self._info.place
         self._info.seed = recipe.worker_seed(item[0], recipe.rank * workers + number)
-        return recipe.fetch(self._seeder, item)
+        return self._stacker.for_the_edge(recipe.fetch(self._seeder, item))
 
 
 class Stream(SourceNode[Any]):
@@ -130,7 +127,7 @@ class Stream(SourceNode[Any]):
         self._info = WorkerInfo(
             number, workers, recipe.worker_seed(self._first_epoch, number), recipe.dataset
         )
-        self._seeder = _become_worker(self._info, recipe.with_torch)
+        self._seeder = _become_worker(self._info, recipe.with_torch, Stacker())
         self._seeds = recipe.start_stream(self._seeder, self._info.seed, number)
         self.restore(0)
 
