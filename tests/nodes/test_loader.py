@@ -638,3 +638,29 @@ def test_workers_see_a_change_to_a_module_between_epochs(tmp_path):
     """
     script(tmp_path, "SIZE = 1", "cfg.py")
     assert passes(script(tmp_path, text)) == "1 2\n"
+
+
+@pytest.mark.torch
+def test_large_tensors_are_stacked_in_edge_memory_and_belong_to_the_loop(tmp_path):
+    text = """
+        import torch
+        from torch.utils.data import default_collate
+        from headrace.engine import system
+        from headrace.nodes import Loader
+
+        def item(n):
+            image = torch.full((200, 100), float(n)).T
+            return {"x": image, "more": (image.numpy().astype("i2"), image.bfloat16()), "n": n}
+
+        items = list(map(item, range(30)))
+        kept = []
+        with Loader(items, batch_size=4, num_workers=2) as loader:
+            for batch in loader:
+                assert "memfd:headrace" in system.mapped_file(batch["x"].data_ptr())
+                kept.append(batch)
+                batch["x"] += 1
+        for batch in kept:
+            batch["x"] -= 1
+        torch.testing.assert_close(kept, [default_collate(items[at : at + 4]) for at in range(0, 30, 4)])
+    """
+    passes(script(tmp_path, text))
