@@ -167,7 +167,7 @@ class Simulation(InlineSession):
                     interceptor.give_back()
 
         outbox.builder.items = outbox.builder.columns[0] = _Ticking(tick)
-        outbox.ends, outbox.drops = _Ticking(tick), _Ticking(tick)
+        outbox.tally.ends, outbox.tally.drops = _Ticking(tick), _Ticking(tick)
 
     def receive(self, timeout_s: float | None) -> list[Message]:
         """No clock is read: it is drawn when the time is up and a checkpoint is due."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from .inputs import Inputs
 from .sizing import TaskSizer
+from .tasks import Claims, Task
 
 if TYPE_CHECKING:
     from .stage import Stage
@@ -26,34 +27,33 @@ class Batching:
     def __init__(self, inputs: Inputs, sizer: TaskSizer, batcher: Stage, window_bytes: int) -> None:
         self._inputs, self._sizer, self._most_bytes = inputs, sizer, window_bytes * _MOST_WINDOWS
         self.batcher = batcher
-        self.size = batcher.spec.state_period
+        self._size = batcher.spec.state_period
         self.is_on = False
         """The last task makes batches."""
 
-    def task_size(self, most: int) -> int:
-        """How many inputs to take now, which may be none. If `is_on`, they are whole batches."""
-        inputs, size, batcher = self._inputs, self.size, self.batcher
-        [edge], was_on = inputs.edges, self.is_on
-        pays = self._pays(_SLACK if was_on else 1)
+    def take(self, most: int) -> tuple[Task, Claims] | None:
+        """Make a task of about so many inputs, unless it is better to wait. The end of some task ends every wait."""
+        inputs, size, batcher = self._inputs, self._size, self.batcher
+        [edge], pays = inputs.edges, self._pays(_SLACK if self.is_on else 1)
         edge.least = 2 * size if pays else 0
-        if pays and not inputs.position % size:
-            if edge.queued < size:
-                if was_on and inputs.open and not edge.ended:  # the end of a task will bring us back here
-                    return 0
-            elif not was_on and (inputs.open or not batcher.is_at_rest):
-                return 0
-            elif was_on or batcher.inputs.position == inputs.position:
-                if not was_on:
-                    batcher.request_snapshot()  # so that it lets go of its last inputs
-                self.is_on = True
-                return max(size, min(most, edge.queued) // size * size)
-        self.is_on &= not edge.queued
-        return min(most, -inputs.position % size or most) if pays else most
+        is_aligned = pays and not inputs.position % size
+        if is_aligned and edge.queued >= size:
+            if not self.is_on:
+                if inputs.open or not batcher.is_at_rest:
+                    return None
+                self.is_on = batcher.inputs.position == inputs.position
+                batcher.request_snapshot()  # so that it lets go of its last inputs
+            if self.is_on:
+                return inputs.take(max(size, min(most, edge.queued) // size * size), size)
+        elif not edge.queued or (is_aligned and self.is_on and inputs.open and not edge.ended):
+            return None
+        self.is_on = False
+        return inputs.take(min(most, -inputs.position % size or most) if pays else most)
 
     def _pays(self, slack: float) -> bool:
         sizer = self._sizer
         return (
             sizer.item_s is not None
-            and sizer.item_s * self.size < _LONGEST_BATCH_S * slack
-            and sizer.output_bytes * self.size < self._most_bytes * slack
+            and sizer.item_s * self._size < _LONGEST_BATCH_S * slack
+            and sizer.output_bytes * self._size < self._most_bytes * slack
         )

@@ -421,18 +421,20 @@ class Stage:
             ):
                 return
             most = self._dispatcher.task_size(replica, self.inputs.position)
-            batch_size = 0
-            if (batching := self._batching) is not None:
-                most = batching.task_size(most)
-                batch_size = batching.size if batching.is_on and inputs.edges[0].queued else 0
-                self._dispatcher.serve((batching.batcher if batching.is_on else self.tail).inputs)
-            if most <= 0 or (taken := inputs.take(min(most, until_snapshot or most), batch_size)) is None:
+            if most <= 0 or (taken := self._take(min(most, until_snapshot or most))) is None:
                 return
             task, claims = taken
             self._assign(task, replica, claims)
             for edge, _ in claims:
                 if edge.hungry:
                     self._router.wake(edge.writer)
+
+    def _take(self, most: int) -> tuple[Task, Claims] | None:
+        if (batching := self._batching) is None:
+            return self.inputs.take(most)
+        taken = batching.take(most)
+        self._dispatcher.serve((batching.batcher if batching.is_on else self.tail).inputs)
+        return taken
 
     def _end_input(self, error: Error | None) -> None:
         if error is None and not self.inputs.closed:

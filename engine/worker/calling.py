@@ -63,8 +63,8 @@ class NodeCalls:
 
     def each(self, command: Command, positions: Iterator[int]) -> Iterator[Any]:
         """Yield the outputs for the next inputs that are not done, which have these positions."""
-        heartbeat, first = self._heartbeat, self._outbox.done
-        ends, outputs = self._outbox.ends, self._outbox.builder.items
+        heartbeat, first = self._heartbeat, self._outbox.tally.done
+        ends, outputs = self._outbox.tally.ends, self._outbox.builder.items
         if self.concurrent is not None and command.kind == WORK:
             for index, position in enumerate(positions, first):
                 inputs_again = functools.partial(self.inputs, command, index, True)
@@ -100,7 +100,7 @@ class NodeCalls:
             calls = itertools.repeat(getattr(instances[0], method))
         else:
             methods = _Methods(instances, method, instances.template)
-            calls = map(methods.__getitem__, command.groups[self._outbox.done :])
+            calls = map(methods.__getitem__, command.groups[self._outbox.tally.done :])
 
         def guarded(item: Any) -> Any:
             if heartbeat[POSITION] in condemned:

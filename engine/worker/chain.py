@@ -109,7 +109,7 @@ class OperatorChain:
         if self._followers.depth or size:
             outputs = self._through_followers(outputs, careful)
             if size and writer.node.make_batch is not None:
-                outputs = batches(writer.node.make_batch, size, outputs, lambda: self._outbox.done)
+                outputs = batches(writer.node.make_batch, size, outputs, lambda: self._outbox.tally.done)
         return outputs if writer.encoder is None else encoded(writer.encoder, writer.node.outputs[0], outputs)
 
     def _through_followers(self, outputs: Iterable[Any], careful: bool) -> Generator[Any]:
@@ -134,7 +134,14 @@ class OperatorChain:
 
         self.in_hand.clear()
         timers = outbox.stopwatch.timers
-        arguments = outbox.builder.items, outbox.ends, outbox.drops.append, spread, self.in_hand, timers
+        arguments = (
+            outbox.builder.items,
+            outbox.tally.ends,
+            outbox.tally.drops.append,
+            spread,
+            self.in_hand,
+            timers,
+        )
         return run(outputs)
 
     def _write_loop(self, is_read: bool, is_timed: bool, is_kept: bool, trusts: bool) -> Loop:

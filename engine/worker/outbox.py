@@ -1,11 +1,10 @@
 """Takes an interceptor's outputs, and publishes them in frames, each with how far the command has come.
 
-The thread that runs the node appends to the frame builder, to `ends` and to `drops` without a lock. A second thread
+The thread that runs the node appends to the frame builder and to the tally without a lock. A second thread
 may publish at any moment, so that an output does not wait behind a slow call. It only reads a prefix of each, and
 never waits for credit, because whatever was appended is already covered.
 """
 
-import bisect
 import itertools
 import time
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -30,7 +29,6 @@ from ..protocol.messages import (
     Published,
     Repeated,
 )
-from ..protocol.selections import Indices
 from ..transport.atoms import LARGE_BYTES
 from ..transport.codec import Encoder
 from ..transport.decoder import Decoder
@@ -40,6 +38,7 @@ from .credit import CreditWindow
 from .frames import FrameBuilder, PickledItem, Written
 from .replay import Digest, Replay, checksum_of_output, checksums_of_frame, checksums_of_rows
 from .stopwatch import Stopwatch
+from .tally import Tally
 
 _MOST_MISFITS = 4096
 _FEW = 3
@@ -53,7 +52,7 @@ Waits = Generator[Any]
 
 
 class Outbox:
-    """Owns a command's progress. It decides when a frame goes out, and drops what a replay repeats."""
+    """Owns the outputs of the command in hand. It decides when a frame goes out, and drops what a replay repeats."""
 
     def __init__(
         self,
@@ -87,22 +86,9 @@ class Outbox:
         )
         self._bulk_item_bytes = 4096.0
 
-        self.ends: list[int] = []
-        """For each finished input, the length of `builder.items` after it."""
-        self.drops: list[tuple[int, int, int]] = []
-        """For each output that a follower has dropped: the lengths of `builder.items` and `ends`, and its number."""
-        self._done_before = self._depth = 0
-        self._batch_size = self._batched = 0
-        """If the outputs are batches: their size, and the inputs up to the end of the last one that was published."""
-        self._carried = (0, 0)
-        """An input, and how many of its outputs are not in the frame builder, being published or dropped."""
-        self._single = self._spans_inputs = False
+        self.tally = Tally()
+        self._spans_inputs = False
         self._replay: Replay | None = None
-
-    @property
-    def done(self) -> int:
-        """The number of the command's inputs that are finished."""
-        return self._done_before + len(self.ends)
 
     @property
     def is_replaying(self) -> bool:
@@ -112,9 +98,8 @@ class Outbox:
         self, replay: Progress | None, first: int, single: bool, spans_inputs: bool, followers: Followers
     ) -> None:
         """Begin a command at its input `first`. `single` says that no input has more than one output."""
-        self._done_before, self._carried, self._depth = first, (0, 0), followers.depth
-        self._batch_size, self._batched = followers.batch_size, first
-        self._single, self._spans_inputs = single, spans_inputs
+        self.tally.start(first, single, followers)
+        self._spans_inputs = spans_inputs
         self.digest.reset(self.digest.value if self._spec.stateful and not self._spec.keyed else 0)
         self._replay = None if replay is None else self._replay_to(replay)
         self.stopwatch.start(followers.depth)
@@ -177,15 +162,17 @@ class Outbox:
         """Emit a dead letter. If it ends the input, no frame can hold the one without the other."""
         builder = self.builder
         with self.lock:
-            if ends_input and self._checks and not self._single:
+            if ends_input and self._checks and not self.tally.single:
                 self.flush()
-                self.digest.rewind(self.done)  # a replay skips this input, so it would not give its outputs
+                self.digest.rewind(
+                    self.tally.done
+                )  # a replay skips this input, so it would not give its outputs
             if ends_input and self._replay is not None:
-                self._replay.give_up(self.done)
+                self._replay.give_up(self.tally.done)
             if self._replay is None or not self.is_repeated(None, DEAD_LETTER):
                 builder.add(builder.dead_letter(letter))
             if ends_input:
-                self.ends.append(len(builder.items))
+                self.tally.ends.append(len(builder.items))
                 if len(builder.items) > builder.sent:
                     self._publish(RUNNING, skipped=letter["position"])
             self.flush()
@@ -193,14 +180,13 @@ class Outbox:
     def end_inputs(self, count: int) -> None:
         """Finish this many inputs at once, after `process_frame`."""
         with self.lock:
-            self.ends.append(len(self.builder.items))
-            self._done_before += count - 1
+            self.tally.end_inputs(count, len(self.builder.items))
 
     def rewind(self) -> None:
         """The input in hand will be run again: drop the outputs that it has given so far."""
         with self.lock:
             self.flush()
-            (done, given), self._carried = self._carried, (0, 0)
+            done, given = self.tally.take_carried()
             expected = self.digest.value
             self.digest.rewind(done)
             if self._replay is not None:
@@ -212,13 +198,13 @@ class Outbox:
     def check_caught_up(self) -> None:
         """Raise unless a replay has repeated all that it had to. It is then over."""
         if self._replay is not None:
-            self._replay.check(self.done)
+            self._replay.check(self.tally.done)
             self._replay = None
 
     def publish_waiting(self) -> None:
         """Publish what there is. This alone is safe to call from the second thread."""
         with self.lock:
-            if len(self.builder.items) > self.builder.sent or self.drops:
+            if len(self.builder.items) > self.builder.sent or self.tally.drops:
                 self._publish(RUNNING)
 
     def flush(self) -> None:
@@ -320,7 +306,7 @@ class Outbox:
     def is_repeated(self, item: Any, port: int) -> bool:
         """During a replay: count this output, and return True, if it was published before."""
         assert self._replay is not None
-        done, checksum = self.done, 0
+        done, checksum = self.tally.done, 0
         if not self._replay.is_behind(done):
             self.check_caught_up()
             self._measure_room()
@@ -331,7 +317,7 @@ class Outbox:
         self._replay.drop(done, checksum)
         if self._replay.has_dropped_all and not self._spec.inlets:
             self._send(Repeated())
-        self._carried = (done, self._carried[1] + 1 if self._carried[0] == done else 1)
+        self.tally.carry(done, 1)
         return True
 
     def _wait(self, pickled: PickledItem) -> Waits:
@@ -352,47 +338,16 @@ class Outbox:
     def _measure_room(self) -> None:
         self._window.measure(checks_each=self._replay is not None or 0 not in self.wanted_ports)
 
-    def _take_drops(self, count: int, ended: int) -> list[int]:
-        """Take the drops that came before the next item after `count`, and before the next end after `ended`.
-
-        Both lengths in a drop only rise, so those are a prefix. The ones that came after the last of these ends are
-        outputs of the input in hand, which its progress must count.
-        """
-        drops = self.drops[: bisect.bisect(self.drops, (count, ended + 1))]
-        del self.drops[: len(drops)]
-        steps = [step for _, _, step in drops]
-        if in_hand := len(drops) - bisect.bisect(drops, ended - 1, key=lambda drop: drop[1]):
-            done = self._done_before + ended
-            self._carried = done, in_hand + (self._carried[1] if self._carried[0] == done else 0)
-        return [steps.count(step) for step in range(self._depth + 1)]
-
-    def _progress(self, count: int, ended: int) -> tuple[int, int]:
-        """`done` and `extra` after the first `count` of the frame builder's items, and the first `ended` of `ends`."""
-        done = self._done_before + ended
-        extra = count - self.ends[ended - 1] if ended else count
-        return done, extra + (self._carried[1] if self._carried[0] == done else 0)
-
-    def _origins(self, first: int, count: int) -> Indices:
-        """For each of these items of the frame builder, the index of its input in the command."""
-        ends = self.ends[:]
-        ended_at = np.bincount(np.fromiter(ends, np.intp, len(ends)), minlength=count)
-        return self._done_before + ended_at.cumsum()[first:count]
-
     def _clear(self) -> None:
-        self._carried = self._progress(len(self.builder.items), len(self.ends))
-        self._done_before = self._carried[0]
+        self.tally.clear(len(self.builder.items))
         self.builder.clear()
-        self.ends.clear()
-        self.drops.clear()
 
     def _publish(self, outcome: int, failure: Failure | None = None, skipped: int | None = None) -> None:
         first, count = self.builder.sent, len(self.builder.items)
-        ended = bisect.bisect_right(self.ends, count)
         written, origins, checksums = _NO_FRAME, None, None
         if count > first:
             written, contents = self.builder.write(count)
-        dropped = self._take_drops(count, ended) if self.drops else None
-        done, extra = self._progress(count, ended)
+        done, extra, dropped = self.tally.reach(count)
         if count > first:
             in_hand = min(extra, count - first)
             if self._checks and (needed := count - first if self.digest.cumulative else in_hand):
@@ -405,15 +360,12 @@ class Outbox:
         digest = self.digest.value if self._checks and (self.digest.cumulative or extra) else None
         if self._replay is not None and self._replay.is_behind(done):
             done = extra = 0
-        elif self._batch_size:
-            self._batched += (count - first) * self._batch_size
-            done, extra = self._batched, 0
-        elif extra and self._single:
-            done, extra = done + 1, 0
+        else:
+            done, extra = self.tally.settled(done, extra, count - first)
         if written.frame is not None:
             self._window.spend(written.frame[2])
             if self._spec.keyed:
-                origins = self._origins(first, count)
+                origins = self.tally.origins(first, count)
         busy_s = self.stopwatch.busy_s if outcome else 0.0
         private = system.private_bytes() if outcome and self._spec.options.max_memory else 0
         self._send(

@@ -143,14 +143,16 @@ class Runner:
             outbox.rewind()  # go over it again to find the item
         while True:
             with outbox.lock:
-                self._unbegun = unbegun = iter(positions[outbox.done : self._size : self._batch_size or 1])
+                self._unbegun = unbegun = iter(
+                    positions[outbox.tally.done : self._size : self._batch_size or 1]
+                )
                 if size := self._batch_size:  # a batch that has been begun is not handed back
                     unbegun = itertools.chain.from_iterable(range(at, at + size) for at in unbegun)
             if (error := (yield from self._try(command, self._calls.each(command, unbegun)))) is None:
                 return
-            if command.kind == FINISH or outbox.done == self._size:
+            if command.kind == FINISH or outbox.tally.done == self._size:
                 raise _Over(FAILED, self._failure(error, _span(command, positions)))
-            yield from self._recover(command, positions[outbox.done], error)
+            yield from self._recover(command, positions[outbox.tally.done], error)
 
     @types.coroutine
     def _try(self, command: Command, outputs: Iterable[Any]) -> Try:
@@ -174,7 +176,7 @@ class Runner:
                     raise GraphError(NOT_ONE_FOR_ONE) from None
                 if self._spec.keyed:
                     raise GraphError("a node with a key cannot end its input with EndOfStream") from None
-                self._outbox.end_inputs(self._size - self._outbox.done)
+                self._outbox.end_inputs(self._size - self._outbox.tally.done)
                 raise _Over(STOPPED if command.kind == WORK else DONE) from None
             if self._heartbeat[STEP]:  # a follower has no retries, and only the router knows its positions
                 where = f"on item {position}" if self._batch_size else ON_SOME_ITEM
@@ -185,7 +187,7 @@ class Runner:
 
     def _recover(self, command: Command, position: int, error: BaseException) -> Generator[Any]:
         """The input in hand has failed. Try it again, or else skip it, or else end the command."""
-        index, condemned = self._outbox.done, position in (command.condemned or ())
+        index, condemned = self._outbox.tally.done, position in (command.condemned or ())
         if not (condemned or self._calls.concurrent):  # a concurrent call has had its retries
 
             def again(_: int) -> Any:

@@ -21,7 +21,7 @@ from headrace.engine.protocol.messages import Begin, Progress
 from headrace.engine.runtimes.simulation import JobKilled
 from headrace.engine.scheduler import cuts, stage, tasks
 from headrace.engine.testing import SimulatedCarrier
-from headrace.engine.worker import outbox, replay
+from headrace.engine.worker import replay, tally
 from headrace.nodes import Filter, Map, Source, WriteJsonl
 from headrace.nodes.sinks import publisher
 
@@ -263,7 +263,7 @@ def a_cut_forgets_the_marks(patch):
 
 
 def a_chain_forgets_what_it_dropped(patch):
-    patch.setattr(outbox.Outbox, "_take_drops", lambda self, count, ended: self.drops.clear())
+    patch.setattr(tally.Tally, "_take_drops", lambda self, count, ended: self.drops.clear())
 
 
 def keyed_outputs_pass_the_slowest_worker(patch):
