@@ -117,6 +117,8 @@ class Epoch:
                         self.end(message)
                     elif type(message) is Command:
                         start, end = message.positions
+                        if loans is not None:
+                            loans.columns = message.columns
                         if message.kind == WORK:
                             items, one_by_one = decoder.open(message.columns, borrow)
                             position, most = start, 1 if one_by_one else ITEMS_AT_ONCE

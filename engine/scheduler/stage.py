@@ -116,6 +116,8 @@ class Stage:
     def lead(self, followers: list[Stage], batcher: Stage | None) -> None:
         """Only while no task is open. Its tasks may make the batches of `batcher`."""
         self.followers = followers
+        for edge in self.inputs.edges:
+            edge.least = 0
         self._dispatcher.lead_to(self.tail.inputs, len(followers))
         window_bytes = self.replicas[0].window_bytes
         self._batching = None if batcher is None else Batching(self.inputs, self.sizer, batcher, window_bytes)

@@ -94,11 +94,17 @@ def encoded_rows(frame: memoryview) -> EncodedRows | None:
 
 def blocks_of(frame: memoryview, items: Indices | range) -> list[Block]:
     """The blocks that these items of the frame need beside it."""
-    if not has_blocks(frame):
-        return []
-    rows = int.from_bytes(frame[-8:-1], "little")
-    table = np.frombuffer(frame[-8 - 24 * rows : -8], "<i8").reshape(rows, 3)
-    return table[np.isin(table[:, 0], items), 1:].tolist()  # type: ignore[no-any-return]
+    table = _table_of(frame)
+    return table[np.isin(table[:, 0], items), 1:].tolist() if len(table) else []
+
+
+def size_with_blocks(frame: memoryview) -> int:
+    return len(frame) + sum(_table_of(frame)[:, 2].tolist())
+
+
+def _table_of(frame: memoryview) -> npt.NDArray[np.int64]:
+    rows = int.from_bytes(frame[-8:-1], "little") if has_blocks(frame) else 0
+    return np.frombuffer(frame[-8 - 24 * rows : -8], "<i8").reshape(rows, 3)
 
 
 def _is_seen(holding: Holding) -> bool:

@@ -9,6 +9,7 @@ import collections
 import os
 import threading
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,13 +18,15 @@ import numpy.typing as npt
 
 from .. import system
 from ..protocol.messages import Consumed
+from ..protocol.selections import FrameRef, Selection
 from .arena import Arena, Block
+from .codec import size_with_blocks
 
 LEAST_BYTES = 64 << 10
 """To copy less is as fast as to keep track of it."""
 _MOST_BYTES = 128 << 20
 _MOST_COMMANDS = 3
-"""A caller that keeps more than both gets copies, because fresh shared pages are slower than private ones."""
+"""A caller whose arrays keep more than both gets copies, because fresh shared pages are slower than private ones."""
 
 Owner = npt.NDArray[np.uint8]
 """The bytes of one block. Every view of them keeps this array alive."""
@@ -39,7 +42,7 @@ class _Lent:
     owners: list[tuple[weakref.ref[Owner], int]] = field(default_factory=list)
     """Each with its region."""
     alive: int = 0
-    size: int = 0
+    frames: list[FrameRef] = field(default_factory=list)
 
 
 class Loans:
@@ -48,6 +51,8 @@ class Loans:
     def __init__(self, arena: Arena) -> None:
         self._source = arena
         self._command = 0
+        self.columns: Sequence[Selection] = ()
+        """Those of the command in hand."""
         self._kept: set[int] = set()
         """The commands whose frames the router keeps."""
         self._start_over()
@@ -61,9 +66,10 @@ class Loans:
                 return None
             owner = np.frombuffer(self._arena.view(region, *block), np.uint8)
             lent, dead, command = self._lent[self._command], self._dead, self._command
+            if not lent.alive:
+                lent.frames = [frame for frames, _, _ in self.columns for frame in frames]
+                self._pin(lent.frames, 1)
             lent.alive += 1
-            lent.size += block[1]
-            self._size += block[1]
             lent.owners.append((weakref.ref(owner, lambda _: dead.append(command)), region))
             return owner
 
@@ -74,7 +80,7 @@ class Loans:
                 lent = self._lent[command := self._dead.popleft()]
                 lent.alive -= 1
                 if not lent.alive:
-                    self._size -= self._lent.pop(command).size
+                    self._pin(self._lent.pop(command).frames, -1)
             command, before, self._kept = self._command, self._kept, set(self._lent)
             self._command += 1
             return Consumed(done, command if command in self._kept else None, list(before - self._kept))
@@ -102,7 +108,17 @@ class Loans:
             for loans in [loans for loans in _open.copy() if loans._source is arena]:
                 loans.close()
 
+    def _pin(self, frames: list[FrameRef], change: int) -> None:
+        """An array keeps all else in its command's frames, so those are what counts."""
+        for frame in frames:
+            before = self._pins.pop(frame, 0)
+            if before + change:
+                self._pins[frame] = before + change
+            if not (before and before + change):
+                self._size += change * size_with_blocks(self._source.view(*frame[1:]))
+
     def _start_over(self) -> None:
+        self._pins: dict[FrameRef, int] = {}
         self._lent = collections.defaultdict[int, _Lent](_Lent)
         self._dead: collections.deque[int] = collections.deque()
         """The command of each array that has died. The collector adds to it at any moment."""

@@ -17,7 +17,8 @@ from .records import is_plain, is_record_class
 
 FIELD_BYTES = 12
 """An estimate of what a number or a reference takes in a pickle."""
-_CONTAINERS = frozenset({list, tuple, set, frozenset})
+_SEQUENCES = frozenset({list, tuple})
+_CONTAINERS = _SEQUENCES | {set, frozenset}
 _MOST_DEPTH = 16
 _ARRAY_BYTES = 100
 
@@ -62,7 +63,9 @@ def private_bytes(item: Any) -> int:
                         if type(key) is str:
                             size += len(key)
                     continue
-                if kind in _CONTAINERS or (_is_open(kind) and not weakref.getweakrefcount(part)):
+                if kind not in _SEQUENCES and weakref.getweakrefcount(part):
+                    return 0
+                if kind in _CONTAINERS or _is_open(kind):
                     level.append(part)
                     continue
                 if kind is np.ndarray and part.base is None and part.dtype.kind in "biufc":

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ..graph.node import Many, To
-from .frames import NO_ITEMS
+from .frames import NOT_ITEMS
 
 
 class _Declined:
@@ -20,7 +20,7 @@ class _Declined:
 def encoded(encode: Callable[[Any], Any], port: str, outputs: Iterable[Any]) -> Iterator[Any]:
     """A `Many` stays whole if the encoder declines its first item."""
     for output in outputs:
-        if type(output) not in NO_ITEMS:
+        if type(output) not in NOT_ITEMS:
             if (result := encode(output)) is output and type(result) is bytes:
                 result = _Declined(result)
             output = None  # it may be large

@@ -21,7 +21,7 @@ from ..transport.privacy import FIELD_BYTES
 from ..transport.shapes import ATOM, BYTES, EXHAUSTED, Rooms, Shape, compiled
 from .grouping import Keys, keys_of_item, keys_of_items, owners_of, part_of
 
-NO_ITEMS = SIGNALS | {object}
+NOT_ITEMS = SIGNALS | {object}
 """Signals, such as that of a pause, are plain objects."""
 
 
@@ -111,7 +111,7 @@ class FrameBuilder:
         for item in outputs:
             if item is SKIP:
                 continue
-            if type(item) in NO_ITEMS:
+            if type(item) in NOT_ITEMS:
                 return item
             keys = keys_of_item(self.reader_keys, item, 0) if self.reader_keys else ()
             with lock:

@@ -4,6 +4,7 @@ The writer finds the groups, because the router never sees an item.
 """
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from ..planning.plan import ReaderKey
 from ..protocol.selections import Indices
 from ..transport.codec import Contents
 from ..transport.keys import NO_GROUP, NO_KEY, groups_of
+from ..transport.privacy import is_constant
 from ..transport.shapes import Shape
 
 ReaderKeys = Sequence[ReaderKey]
@@ -55,6 +57,7 @@ class Keys(NamedTuple):
 
 
 def keys_of_item(readers: ReaderKeys, item: Any, port: int) -> list[Any]:
+    """The keys wait for their frame, so one that could change meanwhile is copied."""
     return [_key_of(reader.key, item) if port == reader.port else None for reader in readers]
 
 
@@ -72,7 +75,7 @@ def keys_of_items(readers: ReaderKeys, count: int, *makers: Callable[[], Iterabl
 
 def _key_of(key: Callable[[Any], Any], item: Any) -> Any:
     try:
-        return key(item)
+        return found if is_constant(found := key(item)) else copy.deepcopy(found)
     except Exception:
         return NO_KEY
 

@@ -62,7 +62,7 @@ class Tally:
         return Reached(*self._progress(count, ended), dropped)
 
     def settled(self, done: int, extra: int, outputs: int) -> tuple[int, int]:
-        """The progress to publish with so many outputs. It counts an input whose one output is out, or whole batches."""
+        """The progress after so many more outputs. An input counts once its one output, or its batch, is out."""
         if self._followers.batch_size:
             self._batched += outputs * self._followers.batch_size
             return self._batched, 0

@@ -143,8 +143,11 @@ class Effects:
         )
 
     def reaches(self, *things: Any) -> bool:
-        """Whether it can come to one of these objects, itself or through a library's function that names it."""
-        names, ids = {getattr(thing, "__name__", "") for thing in things}, set(map(id, things))
+        """Whether it can come to one of these objects, itself or through a library's function that names it.
+
+        The only one without a name of its own is `SKIP`.
+        """
+        names, ids = {getattr(thing, "__name__", "SKIP") for thing in things}, set(map(id, things))
         return not names.isdisjoint(self._reach.reads) or any(
             id(each) in ids
             or (type(each) is types.FunctionType and not names.isdisjoint(each.__code__.co_names))

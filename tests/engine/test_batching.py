@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from support import collect, first_time
 
+from headrace import engine
 from headrace.engine import SKIP, Carrier, HeadraceError, WorkerDied
 from headrace.engine.scheduler import stage
 from headrace.engine.testing import SimulatedCarrier
@@ -56,6 +57,7 @@ def made_by_workers(monkeypatch):
         (Map(same) | Filter(bool) | Batch(7), False),
         (Map(same, on_error="skip") | Batch(7), False),
         (Map(lambda x: x or SKIP) | Batch(7), False),
+        (Map(lambda x: x or engine.SKIP) | Batch(7), False),
         (Map(same) | Batch(7, collate=lambda items: items), False),
         (Map(same) | Batch(7, max_wait=1000), False),
     ],

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import operator
 import os
 import random
 import weakref
@@ -19,7 +20,7 @@ from headrace.engine.testing import SimulatedCarrier
 from headrace.engine.transport import keys, privacy, shapes
 from headrace.nodes import FlatMap, Map, ReadJsonl, Reduce, Scan, Source, WriteJsonl
 
-SHARED, REGISTRY = [], weakref.WeakSet()
+SHARED, REGISTRY, CACHE = [], weakref.WeakSet(), weakref.WeakValueDictionary()
 Pair = collections.namedtuple("Pair", "a b")
 
 
@@ -97,6 +98,17 @@ def test_a_key_is_computed_once(make, workers, tmp_path):
     assert len((tmp_path / "calls").read_text()) == 500
 
 
+@pytest.mark.parametrize("key", [operator.itemgetter(0), lambda row: min(row[:1])])
+def test_a_key_is_taken_as_it_was_when_its_item_was_emitted(key):
+    def rows(_):
+        reused = dataclasses.make_dataclass("Key", ["n"], unsafe_hash=True)(0)
+        for reused.n in itertools.islice(itertools.cycle(range(7)), 700):
+            yield reused, SHARED, {1}
+
+    flow = Source([0]) | FlatMap(rows) | Reduce(lambda total, _: total + 1, 0, key=key, workers=2)
+    assert sorted((key.n, total) for key, total in collect(flow)) == [(n, 100) for n in range(7)]
+
+
 def test_two_keyed_readers_and_a_plain_one_share_a_divided_frame(tmp_path):
     rows = Source(range(2000)) | Map(
         lambda n: {"n": n, "kind": str(n % 7)} if n % 50 else {"n": n, "kind": "", "s": {n}}
@@ -154,6 +166,7 @@ def registered():
         (lambda: [collections.defaultdict(list)], False),
         (lambda: {"x" * 20_000: {1}}, False),
         (registered, False),
+        (lambda: [CACHE.setdefault("a", np.zeros(3))], False),
     ],
 )
 def test_which_items_can_be_pickled_later(make, is_private):

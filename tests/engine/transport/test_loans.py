@@ -11,6 +11,7 @@ import pytest
 from support import ROOT, edge_memory_bytes, finished, python, script, wait_until
 
 from headrace.engine import Carrier, empty, system
+from headrace.engine.transport import loans
 from headrace.nodes import FlatMap, Map, ReadJsonl, Source, WriteJsonl
 
 pytestmark = pytest.mark.one_machine
@@ -65,6 +66,13 @@ def test_arrays_come_without_a_copy_and_stay_as_they_are(make, find):
 def test_memory_is_reused_once_no_view_of_it_is_left():
     with Carrier(arrays(1500), memory=8 << 20) as carrier:
         assert max(edge_memory_bytes() for n, _ in enumerate(carrier) if n % 100 == 0) < 32 << 20
+
+
+def test_a_small_array_that_is_kept_does_not_keep_its_neighbours_without_bound(monkeypatch):
+    monkeypatch.setattr(loans, "_MOST_BYTES", 16 << 20)
+    with Carrier(arrays(100, lambda n: (array(n), bytes(2 << 20))), memory=8 << 20) as carrier:
+        kept = [(small, edge_memory_bytes()) for small, _ in carrier]
+    assert max(used for _, used in kept) < 48 << 20 and values(small for small, _ in kept)[-1] == [99]
 
 
 def test_kept_arrays_outlive_their_writers():
