@@ -305,7 +305,9 @@ class Carrier[Out]:
         is_shared = any(
             (i.stage, i.port) == (end.stage, end.port) for spec in self._plan.specs for i in spec.inlets
         )
-        return self._begin(iterated=True).items(borrow, not is_shared, owner=self)
+        return self._begin(iterated=True).items(
+            borrow, 0 if is_shared else 2 * self._plan.window_bytes, owner=self
+        )
 
     def _check_resumable_loop(self) -> None:
         if any(spec.commits for spec in self._plan.specs) or self._job.checkpointed:

@@ -46,11 +46,14 @@ def collate(items: Sequence[Any], what: str = "the item", stacks: _Stacks | None
 
 
 def collate_as_they_come(count: int, items: Iterator[Any]) -> Any:
-    """Do as `collate` does, but stack each large array when its item comes, while it is still in the cache."""
+    """Do as `collate` does, but stack each large array when its item comes, while it is still in the cache.
+
+    Fewer items than `count` are returned as a list.
+    """
     stacks = _Stacks(count)
     taken = [stacks.take(0, next(items))]
     taken += map(stacks.take, itertools.count(1), items) if stacks.by_path else items
-    return collate(taken, stacks=stacks)
+    return collate(taken, stacks=stacks) if len(taken) == count else taken
 
 
 class _Stacks:

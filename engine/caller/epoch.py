@@ -106,9 +106,9 @@ class Epoch:
             self.left_clean = isinstance(message.error, Failure)
             raise exception_of(message.error, self._classes)
 
-    def items(self, borrow: bool, is_only_reader: bool, owner: object) -> Iterator[Any]:
-        """The loop keeps `owner` alive."""
-        self._loans = loans = Loans(self._session.arena) if is_only_reader and not borrow else None
+    def items(self, borrow: bool, loan_bytes: int, owner: object) -> Iterator[Any]:
+        """The loop keeps `owner` alive. Its arrays may keep `loan_bytes` of edge memory."""
+        self._loans = loans = Loans(self._session.arena, loan_bytes) if loan_bytes and not borrow else None
         decoder = Decoder(self._session.arena, self._classes, loans)
         try:
             while not self.ended:

@@ -208,7 +208,8 @@ class Node[In, Out]:
     an `EncodedRow`, or a frame of them as `EncodedRows`. The node must give the same result for either form."""
     make_batch: Callable[[Iterator[Any]], Any] | None = None
     """For a kind that gives one output for each `state_period` inputs, and is then as it was at the start: a function
-    that gives the same from an iterator over those. Its writer's workers may call it, in place of `process`."""
+    that gives the same from an iterator over those. Its writer's workers may call it, in place of `process`. If the
+    iterator ends early, it returns a list of inputs that are as good as those it took."""
     node_options: Options = Options()
 
     def __init__(self, **options: Unpack[NodeOptions]) -> None:

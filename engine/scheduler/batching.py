@@ -1,8 +1,8 @@
 """Tasks whose workers also make the batches of the node that comes next, so that it need not touch every item.
 
 That node keeps its process, and gets the items of all other tasks: those before the pace is known, those that are
-left over at the end, and all of them while input is scarce. A task that makes batches begins where a batch does, and
-only while the node is at rest, so its state is that of a node which has made those batches itself.
+left over at the end or handed back, and all while input is scarce. A task that makes batches begins where a batch does,
+and is passed on only while the node is at rest, so its state is that of a node which has made those batches itself.
 """
 
 from typing import TYPE_CHECKING

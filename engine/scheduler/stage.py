@@ -326,9 +326,11 @@ class Stage:
                     self._complete(task)
 
     def _drain(self, task: Task) -> Subtask | None:
+        if task.batch_size and self._batching is not None and not self._batching.batcher.is_at_rest:
+            return None  # it is making the batches of earlier tasks, which were handed back
         if task.kind != SNAPSHOT:
             for output in task.drain():
-                self._emit(output, task.batch_size)
+                self._emit(output, task.batch_size_of(output))
                 if self.error is not None:
                     return None
         return task.ending()

@@ -29,6 +29,8 @@ class WorkStealing:
             if not subtask.stale:
                 replica.commands[place] = Subtask(subtask.kind, replica.index, subtask.columns, stale=True)
                 subtask.replica = NOBODY
+                if not subtask.given_before:  # workers can share plain items
+                    subtask.batch_size = tasks[subtask].batch_size = 0
                 self.tasks.append(tasks[subtask])
         self.tasks.sort(key=lambda task: task.start)
 
@@ -38,7 +40,6 @@ class WorkStealing:
             if self.tasks and not replica.commands and replica.is_available:
                 task = self.tasks[0]
                 size = self._sizer.limit(1, task.size, len(self._replicas))
-                size += -size % (task.batch_size or 1)
                 if size < task.size and not task.subtasks[0].given_before:
                     self.tasks[0] = self._divide(task, size)
                 else:

@@ -187,6 +187,11 @@ class Task:
             for subtask in self.subtasks:
                 subtask.condemn(position, SKIPPED)
 
+    def batch_size_of(self, output: Output) -> int:
+        """What comes after the last whole batch is plain items."""
+        is_batches = self.batch_size and output.progress.done <= self.size - self.size % self.batch_size
+        return self.batch_size if is_batches else 0
+
     def release(self) -> None:
         """Let go of its inputs, and of what outputs it still has."""
         for subtask in self.subtasks:
@@ -205,7 +210,7 @@ class Task:
         rest = Task(
             self.kind, self.start + size, self.size - size, [column[size:] for column in self.columns]
         )
-        rest.event, rest.batch_size = self.event, self.batch_size
+        rest.event = self.event
         rest.share_out(NOBODY, 1, subtask.claims)
         rest.input_bytes = self.input_bytes * rest.size // self.size
         self.input_bytes -= rest.input_bytes

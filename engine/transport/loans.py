@@ -24,9 +24,8 @@ from .codec import size_with_blocks
 
 LEAST_BYTES = 64 << 10
 """To copy less is as fast as to keep track of it."""
-_MOST_BYTES = 128 << 20
 _MOST_COMMANDS = 3
-"""A caller whose arrays keep more than both gets copies, because fresh shared pages are slower than private ones."""
+"""The caller may keep the arrays of so many commands, however large they are."""
 
 Owner = npt.NDArray[np.uint8]
 """The bytes of one block. Every view of them keeps this array alive."""
@@ -48,8 +47,9 @@ class _Lent:
 class Loans:
     """Owns the mappings through which the caller holds arrays during one pass, and the record of those arrays."""
 
-    def __init__(self, arena: Arena) -> None:
-        self._source = arena
+    def __init__(self, arena: Arena, most_bytes: int) -> None:
+        """Once the arrays keep `most_bytes` of the arena, the caller gets copies."""
+        self._source, self._most_bytes = arena, most_bytes
         self._command = 0
         self.columns: Sequence[Selection] = ()
         """Those of the command in hand."""
@@ -62,7 +62,7 @@ class Loans:
     def lend(self, region: int, block: Block) -> Owner | None:
         """The block as writable bytes, unless the caller had better copy it."""
         with _lock:
-            if self not in _open or (self._size > _MOST_BYTES and len(self._lent) >= _MOST_COMMANDS):
+            if self not in _open or (self._size > self._most_bytes and len(self._lent) >= _MOST_COMMANDS):
                 return None
             owner = np.frombuffer(self._arena.view(region, *block), np.uint8)
             lent, dead, command = self._lent[self._command], self._dead, self._command

@@ -105,12 +105,24 @@ class OperatorChain:
 
     def through(self, outputs: Iterable[Any], careful: bool) -> Iterable[Any]:
         """Return what becomes of the head's outputs. If `careful`, publish all there is before each of them."""
-        writer, size = self._writer, self._followers.batch_size
-        if self._followers.depth or size:
-            outputs = self._through_followers(outputs, careful)
-            if size and writer.node.make_batch is not None:
-                outputs = batches(writer.node.make_batch, size, outputs, lambda: self._outbox.tally.done)
+        if self._followers.batch_size:
+            return self._in_batches(self._through_followers(outputs, careful))
+        return self._encoded(self._through_followers(outputs, careful) if self._followers.depth else outputs)
+
+    def _encoded(self, outputs: Iterable[Any]) -> Iterable[Any]:
+        writer = self._writer
         return outputs if writer.encoder is None else encoded(writer.encoder, writer.node.outputs[0], outputs)
+
+    def _in_batches(self, outputs: Generator[Any]) -> Iterator[Any]:
+        outbox, make, left_over = self._outbox, self._writer.node.make_batch, list[Any]()
+        assert make is not None
+        yield from self._encoded(batches(make, self._followers.batch_size, outputs, outbox.tally, left_over))
+        if left_over:
+            with outbox.lock:
+                outbox.publish_waiting()
+                outbox.tally.inputs_per_output = 1
+                outbox.builder.write_for(self._members[-1].step)
+            yield from left_over
 
     def _through_followers(self, outputs: Iterable[Any], careful: bool) -> Generator[Any]:
         outbox, followers = self._outbox, self._followers

@@ -4,7 +4,6 @@ The node's outputs (`calling`) go through its followers (`chain`) into the `outb
 inputs. If the node fails on one, the runner tries that one again, skips it or gives up, and starts the loop anew.
 """
 
-import itertools
 import logging
 import time
 import types
@@ -87,7 +86,7 @@ class Runner:
             if self._may_give_back and self._outbox.active and self._unbegun is not None:
                 self._may_give_back = False
                 unbegun = list(self._unbegun)  # in one step, which the node's thread cannot come between
-                self._size -= len(unbegun) * (self._batch_size or 1)
+                self._size -= len(unbegun)
                 self.give_backs += 1
                 self._send(GaveBack(self._size, self._outbox.stopwatch.busy_s))
 
@@ -143,11 +142,7 @@ class Runner:
             outbox.rewind()  # go over it again to find the item
         while True:
             with outbox.lock:
-                self._unbegun = unbegun = iter(
-                    positions[outbox.tally.done : self._size : self._batch_size or 1]
-                )
-                if size := self._batch_size:  # a batch that has been begun is not handed back
-                    unbegun = itertools.chain.from_iterable(range(at, at + size) for at in unbegun)
+                self._unbegun = unbegun = iter(positions[outbox.tally.done : self._size])
             if (error := (yield from self._try(command, self._calls.each(command, unbegun)))) is None:
                 return
             if command.kind == FINISH or outbox.tally.done == self._size:

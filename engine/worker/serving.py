@@ -10,6 +10,8 @@ _TICK_S = 0.03
 _SINK_TICK_S = 0.15
 """For outputs that are encoded for a sink, which shows them only when it commits."""
 _OVERDUE_S = 0.1
+_OVERDUE_BATCH_S = 0.5
+"""A command that makes batches may be meant to take longer than others."""
 
 
 class Ticker(threading.Thread):
@@ -31,7 +33,9 @@ class Ticker(threading.Thread):
             if outbox.commands_started == started:
                 with contextlib.suppress(Exception):  # the node's own thread will meet it, and report it
                     outbox.publish_waiting()
-                    if outbox.stopwatch.busy_s > _OVERDUE_S:
+                    if outbox.stopwatch.busy_s > (
+                        _OVERDUE_BATCH_S if outbox.tally.inputs_per_output else _OVERDUE_S
+                    ):
                         self._interceptor.give_back()
                 self._needed.clear()
                 if outbox.active or outbox.commands_started != started:

@@ -34,6 +34,8 @@ class Tally:
     def start(self, first: int, single: bool, followers: Followers) -> None:
         """Begin a command at its input `first`. `single` says that no input has more than one output."""
         self.single, self._followers = single, followers
+        self.inputs_per_output = followers.batch_size
+        """If the command makes batches, progress goes by its outputs, each of which stands for so many inputs."""
         self._done_before = self._batched = first
         self._carried = (0, 0)
         """An input, and how many of its outputs are not in the frame builder, being published or dropped."""
@@ -63,8 +65,8 @@ class Tally:
 
     def settled(self, done: int, extra: int, outputs: int) -> tuple[int, int]:
         """The progress after so many more outputs. An input counts once its one output, or its batch, is out."""
-        if self._followers.batch_size:
-            self._batched += outputs * self._followers.batch_size
+        if self.inputs_per_output:
+            self._batched += outputs * self.inputs_per_output
             return self._batched, 0
         return (done + 1, 0) if extra and self.single else (done, extra)
 

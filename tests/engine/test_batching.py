@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 import pytest
-from support import collect, first_time
+from support import collect, first_time, wait_until
 
 from headrace import engine
 from headrace.engine import SKIP, Carrier, HeadraceError, WorkerDied
@@ -156,6 +156,19 @@ def test_batches_are_right_when_workers_are_killed_in_the_middle_of_them(tmp_pat
     ) as carrier:
         assert [batch[:, -1].tolist() for batch in carrier] == plain(range(4003), 10)
         assert carrier.stats()["Map(dying)"].restarts == 8
+
+
+@pytest.mark.parametrize("collates", [False, True])
+def test_workers_share_a_batch_that_holds_one_of_them_up_and_do_no_item_twice(collates, tmp_path):
+    def meeting(n):
+        """An item in the middle of a batch waits for the last one of the same batch."""
+        if 3000 <= n < 3020:
+            assert first_time(tmp_path / str(n))
+            wait_until(lambda: n != 3005 or (tmp_path / "3019").exists())
+        return large(n)
+
+    batches = collect(Source(range(6000)) | Map(meeting, workers=2) | Batch(20, collates))
+    assert [[int(row[0]) for row in batch] for batch in batches] == plain(range(6000), 20)
 
 
 def test_an_item_that_kills_its_worker_is_found_inside_a_batch():

@@ -224,7 +224,7 @@ class EdgesReplayAndCuts(RuleBasedStateMachine):
     def no_writer_exceeds_its_window(self):
         router = self.simulation.router
         for replica in router.interceptors():
-            assert 0 <= replica.unread_bytes <= router.plan.window_bytes + 30_000  # one oversize item
+            assert 0 <= replica.unread_bytes <= router.plan.window_bytes + 90_000  # one oversize batch
 
     def teardown(self):
         if self.carrier is not None:

@@ -11,7 +11,6 @@ import pytest
 from support import ROOT, edge_memory_bytes, finished, python, script, wait_until
 
 from headrace.engine import Carrier, empty, system
-from headrace.engine.transport import loans
 from headrace.nodes import FlatMap, Map, ReadJsonl, Source, WriteJsonl
 
 pytestmark = pytest.mark.one_machine
@@ -51,7 +50,7 @@ def values(kept):
 )
 def test_arrays_come_without_a_copy_and_stay_as_they_are(make, find):
     kept = []
-    with Carrier(arrays(400, make), memory=8 << 20) as carrier:
+    with Carrier(arrays(400, make)) as carrier:
         for n, item in enumerate(carrier):
             found = find(item)
             assert is_lent(found) and (found == n).all()
@@ -68,8 +67,7 @@ def test_memory_is_reused_once_no_view_of_it_is_left():
         assert max(edge_memory_bytes() for n, _ in enumerate(carrier) if n % 100 == 0) < 32 << 20
 
 
-def test_a_small_array_that_is_kept_does_not_keep_its_neighbours_without_bound(monkeypatch):
-    monkeypatch.setattr(loans, "_MOST_BYTES", 16 << 20)
+def test_a_small_array_that_is_kept_does_not_keep_its_neighbours_without_bound():
     with Carrier(arrays(100, lambda n: (array(n), bytes(2 << 20))), memory=8 << 20) as carrier:
         kept = [(small, edge_memory_bytes()) for small, _ in carrier]
     assert max(used for _, used in kept) < 48 << 20 and values(small for small, _ in kept)[-1] == [99]
@@ -174,11 +172,9 @@ def test_a_loop_that_keeps_everything_needs_no_descriptors_and_no_more_edge_memo
         import resource
         import numpy as np
         from headrace.engine import Carrier
-        from headrace.engine.transport import loans
         from headrace.nodes import Map, Source
         from support import edge_memory_bytes
 
-        loans._MOST_BYTES = 16 << 20
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         with Carrier(Source(range(1500)) | Map(lambda n: np.full(10_000, n), workers=2), memory=2 << 20) as carrier:
             kept = list(carrier)
