@@ -9,8 +9,8 @@ from .tasks import Subtask
 
 _TASK_S = 0.03
 """Long enough that the round trip through the router costs a percent or two, even with cold caches."""
-_TASK_BYTES = 8 << 20
-"""Larger tasks save little more of the router's time, and fall out of the CPU's cache."""
+_TASK_BYTES = 15 << 20
+"""A task of large items costs the router and its reader about half a millisecond, since it empties their caches."""
 _MOST_ITEMS = 32768
 _GROWTH = 4
 _MEMORY = 0.8

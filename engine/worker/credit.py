@@ -7,7 +7,7 @@ blocks beside it, and an item that fits those needs no other check.
 from ..protocol.messages import DEAD_LETTER, Credit, credit_cost
 from ..transport.privacy import FIELD_BYTES
 
-_FRAME_BYTES = 10 << 20
+_FRAME_BYTES = 16 << 20
 _PICKLE_BYTES = 1 << 20
 
 
