@@ -11,7 +11,7 @@ _TASK_S = 0.03
 """Long enough that the round trip through the router costs a percent or two, even with cold caches."""
 _TASK_BYTES = 15 << 20
 """A task of large items costs the router and its reader about half a millisecond, since it empties their caches."""
-_MOST_ITEMS = 32768
+_MOST_ITEMS = 8192
 _GROWTH = 4
 _MEMORY = 0.8
 
